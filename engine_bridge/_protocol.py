@@ -1,0 +1,158 @@
+"""What an engine is: it takes checked inputs, streams ids, and says what it can do.
+
+Checks, `n`, text, stop strings and sessions are the bridge's work, so an engine has none of them.
+"""
+
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol, TypeAlias, runtime_checkable
+
+from promptwire.inputs import ProcessorInputs, SamplingParams, TokenInputs
+from promptwire.inputs._lazy import Tensor
+
+FinishReason: TypeAlias = Literal["stop", "length"]
+
+Feature: TypeAlias = Literal[
+    "embeds",
+    "mixed_embeds",  # ids and embedding rows in one prompt
+    "embeds_prompt_logprobs",  # prompt_logprobs for such a prompt
+    "encoder_decoder",
+    "image",
+    "audio",
+    "video",
+    "token_type_ids",  # in a prompt to generate from
+    "cache_salt",
+    "cached_tokens",  # reports how much of the prompt its cache held
+    "score",  # is a ScoringEngine
+    "embed",  # is an EmbeddingEngine
+    "pin",  # honours EngineRequest.pin
+]
+
+ENGINE_PARAMETERS = frozenset(
+    {
+        "min_tokens",
+        "temperature",
+        "top_p",
+        "top_k",
+        "min_p",
+        "seed",
+        "repetition_penalty",
+        "presence_penalty",
+        "frequency_penalty",
+        "logit_bias",
+        "bad_words",
+        "logprobs",
+        "prompt_logprobs",
+        "structured_outputs",
+        "lora_adapter",
+    }
+)
+"""The fields of `SamplingParams` that an engine may declare. The others work on every engine."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What an engine can do. The bridge refuses anything else before it sends a request."""
+
+    name: str
+    features: frozenset[Feature] = frozenset()
+    parameters: frozenset[str] = ENGINE_PARAMETERS
+    """The fields of `SamplingParams` that it applies."""
+    extra_args: frozenset[str] = frozenset()
+    """The keys of `SamplingParams.extra_args` that it applies."""
+    max_model_len: int | None = None
+    """Its own limit on prompt and reply together, where that may be below the model's."""
+    max_logprobs: int | None = None
+    """The largest `logprobs` or `prompt_logprobs` that it takes."""
+    processes_media: bool = False
+    """It works from `mm_data` and the unexpanded ids, so `mm_kwargs` may be left out."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineRequest:
+    """One sequence to generate. The engine must not change any part of it."""
+
+    request_id: str
+    inputs: ProcessorInputs
+    """The whole context, in a session too."""
+    params: SamplingParams
+    """Resolved by the bridge: `n` is 1, `stop` is empty, and `seed` is this sequence's own, from
+    0 to 2**63 - 1. `stop_token_ids` holds every id that ends the reply, the model's end tokens
+    among them, so the engine adds none of its own."""
+    max_tokens: int
+    """`params.max_tokens` as a plain number: at least 1, and it fits in the context."""
+    bad_words_ids: tuple[tuple[int, ...], ...] = ()
+    """`params.bad_words` as id sequences, none of which the reply may complete."""
+    index: int = 0
+    count: int = 1
+    """This is sequence `index` of the `count` that the caller asked for with `n`."""
+    session_id: str | None = None
+    """The same for every turn of a session, whose context only grows."""
+    pin: bool = False
+    """Keep this session's KV cache until the session is released."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOutput:
+    """What is new since the last output of a request."""
+
+    token_ids: Sequence[int] = ()
+    """Sampled ids, the one that ended the reply included."""
+    logprobs: Sequence[float] | None = None
+    """One for each id, from the model's raw distribution, if `params.logprobs` is set."""
+    top_logprobs: Sequence[dict[int, float]] | None = None
+    """For each id, exactly the `params.logprobs` likeliest ids, if that is above 0."""
+    finish_reason: FinishReason | None = None
+    """Set on the last output alone."""
+    cached_tokens: int | None = None
+    """This field and the next two come with the first output, since a reader may stop early."""
+    prompt_logprobs: Sequence[float | None] | None = None
+    """One for each prompt position: `None` for the first, and for an embedding row."""
+    prompt_top_logprobs: Sequence[dict[int, float] | None] | None = None
+
+
+@runtime_checkable
+class Engine(Protocol):
+    """A model runner. Every method is called on one event loop, and none may block it."""
+
+    @property
+    def capabilities(self) -> Capabilities: ...
+
+    def generate(self, request: EngineRequest) -> AsyncGenerator[EngineOutput, None]:
+        """Stream one sequence. Closing or cancelling the generator aborts the request.
+
+        A combination that `capabilities` cannot express is refused here, with
+        `UnsupportedError`, before anything is sent. A failure is an `EngineError`.
+        """
+        ...
+
+    async def aclose(self) -> None:
+        """Fail the open requests and free everything. A second call does nothing."""
+        ...
+
+
+@runtime_checkable
+class ScoringEngine(Protocol):
+    """An engine with the `score` feature."""
+
+    async def score(self, pairs: Sequence[TokenInputs]) -> list[float]:
+        """One raw logit for each query and document pair."""
+        ...
+
+
+@runtime_checkable
+class EmbeddingEngine(Protocol):
+    """An engine with the `embed` feature."""
+
+    async def embed(self, token_ids: Sequence[int]) -> Tensor:
+        """`(length, hidden size)` rows on the CPU, which as a prompt give the ids' reply."""
+        ...
+
+
+@runtime_checkable
+class SessionEngine(Protocol):
+    """An engine that keeps something for each session."""
+
+    async def release(self, session_id: str) -> None:
+        """Forget a session that has ended. The id may be one that it never saw."""
+        ...

@@ -1,0 +1,25 @@
+"""What a built-in engine is opened with."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from promptwire.preprocess import InputPreprocessor
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSetup:
+    """The argument of each engine's `open_engine`."""
+
+    preprocessor: "InputPreprocessor"
+    """Its `model` has the name, revision, config and limits."""
+    loaded_model: "PreTrainedModel | None" = None
+    """The caller's own model, which is used in place and left as it was."""
+    dtype: str = "auto"
+    """`auto`, `float32`, `float16` or `bfloat16`."""
+    device: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """The caller's `engine_options`. Each is applied, or refused by name."""

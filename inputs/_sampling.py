@@ -1,0 +1,251 @@
+"""How a reply is sampled. Every field means the same on every engine."""
+
+from __future__ import annotations
+
+import dataclasses
+import json as _json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from promptwire.inputs._copying import copy_tree
+from promptwire.inputs._errors import InputError
+from promptwire.inputs._values import (
+    check_bool,
+    check_float,
+    check_ids,
+    check_int,
+    check_keys,
+    check_list,
+    check_mapping,
+    check_name,
+    check_text,
+    describe,
+)
+
+_K = TypeVar("_K")
+_V = TypeVar("_V")
+
+MAX_N = 1024
+MAX_SEED = 2**64 - 1
+
+
+class _FrozenDict(Mapping[_K, _V]):
+    """A read-only mapping that hashes and pickles, as `MappingProxyType` does not."""
+
+    def __init__(self, items: Mapping[_K, _V]) -> None:
+        self._items = dict(items)
+
+    def __getitem__(self, key: _K) -> _V:
+        return self._items[key]
+
+    def __iter__(self) -> Iterator[_K]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._items))
+
+    def __repr__(self) -> str:
+        return repr(self._items)
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class StructuredOutputs:
+    """A form that the reply must have: exactly one of a JSON schema, a regex or a choice."""
+
+    json: str | None
+    """The schema, as JSON text."""
+    regex: str | None
+    choice: tuple[str, ...] | None
+
+    def __init__(
+        self,
+        *,
+        json: Mapping[str, Any] | str | None = None,
+        regex: str | None = None,
+        choice: Sequence[str] | None = None,
+    ) -> None:
+        if sum(value is not None for value in (json, regex, choice)) != 1:
+            raise InputError("structured_outputs needs exactly one of json, regex and choice")
+        if choice is not None:
+            choice = _strings(check_list(choice, "choice", "strings"), "structured_outputs.choice")
+            if not choice:
+                raise InputError("structured_outputs.choice must not be empty")
+        vars(self).update(
+            json=None if json is None else _schema_text(json),
+            regex=None if regex is None else check_name(regex, "structured_outputs.regex"),
+            choice=choice,
+        )
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class SamplingParams:
+    """Sampling parameters under vLLM's names: frozen, checked on creation, neutral by default.
+
+    The model's own generation config changes none of them. What only one engine knows goes in
+    `extra_args`.
+
+    >>> SamplingParams(temperature=0, stop="\\n").replace(max_tokens=8)
+    SamplingParams(max_tokens=8, temperature=0.0, stop=('\\n',))
+    """
+
+    n: int
+    max_tokens: int | None
+    """`None` runs to the end of the context."""
+    min_tokens: int
+    temperature: float
+    """0 is greedy."""
+    top_p: float
+    top_k: int
+    """0 keeps every token."""
+    min_p: float
+    seed: int | None
+    repetition_penalty: float
+    """Counts the prompt and the reply. The next two count the reply alone."""
+    presence_penalty: float
+    frequency_penalty: float
+    stop: tuple[str, ...]
+    stop_token_ids: tuple[int, ...]
+    ignore_eos: bool
+    include_stop_str_in_output: bool
+    skip_special_tokens: bool
+    logit_bias: Mapping[int, float]
+    bad_words: tuple[str, ...]
+    logprobs: int | None
+    """0 gives each sampled id's logprob, and `k` the `k` likeliest ids as well."""
+    prompt_logprobs: int | None
+    structured_outputs: StructuredOutputs | None
+    lora_adapter: str | None
+    """A LoRA adapter's folder or hub name; on a server, the name that it is served under."""
+    extra_args: Mapping[str, Any]
+
+    if not TYPE_CHECKING:
+        # Hidden from type checkers, which then flag a misspelt keyword themselves.
+        def __new__(cls, **fields: object) -> Self:
+            check_keys(fields, cls.__dataclass_fields__, noun="sampling parameter")
+            return super().__new__(cls)
+
+    def __init__(
+        self,
+        *,
+        n: int = 1,
+        max_tokens: int | None = 256,
+        min_tokens: int = 0,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        top_k: int | None = 0,
+        min_p: float = 0.0,
+        seed: int | None = None,
+        repetition_penalty: float = 1.0,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        stop: str | Sequence[str] | None = None,
+        stop_token_ids: Sequence[int] | None = None,
+        ignore_eos: bool = False,
+        include_stop_str_in_output: bool = False,
+        skip_special_tokens: bool = True,
+        logit_bias: Mapping[int, float] | None = None,
+        bad_words: Sequence[str] | None = None,
+        logprobs: int | None = None,
+        prompt_logprobs: int | None = None,
+        structured_outputs: StructuredOutputs | Mapping[str, Any] | None = None,
+        lora_adapter: str | None = None,
+        extra_args: Mapping[str, Any] | None = None,
+    ) -> None:
+        vars(self).update(
+            n=check_int(n, "n", 1, MAX_N),
+            max_tokens=_optional_count(max_tokens, "max_tokens"),
+            min_tokens=check_int(min_tokens, "min_tokens"),
+            temperature=check_float(temperature, "temperature", 0),
+            top_p=check_float(top_p, "top_p", 0, 1, above=True),
+            # vLLM's users write -1 for "off".
+            top_k=0 if top_k is None else max(0, check_int(top_k, "top_k", -1)),
+            min_p=check_float(min_p, "min_p", 0, 1),
+            seed=None if seed is None else check_int(seed, "seed", -(2**63), MAX_SEED),
+            repetition_penalty=check_float(repetition_penalty, "repetition_penalty", 0, above=True),
+            presence_penalty=check_float(presence_penalty, "presence_penalty", -2, 2),
+            frequency_penalty=check_float(frequency_penalty, "frequency_penalty", -2, 2),
+            stop=(check_name(stop, "stop"),) if isinstance(stop, str) else _strings(stop, "stop"),
+            stop_token_ids=(
+                () if stop_token_ids is None else tuple(check_ids(stop_token_ids, "stop_token_ids"))
+            ),
+            ignore_eos=check_bool(ignore_eos, "ignore_eos"),
+            include_stop_str_in_output=check_bool(
+                include_stop_str_in_output, "include_stop_str_in_output"
+            ),
+            skip_special_tokens=check_bool(skip_special_tokens, "skip_special_tokens"),
+            logit_bias=_logit_bias(logit_bias),
+            bad_words=_strings(bad_words, "bad_words"),
+            logprobs=_optional_count(logprobs, "logprobs"),
+            prompt_logprobs=_optional_count(prompt_logprobs, "prompt_logprobs"),
+            structured_outputs=_structured_outputs(structured_outputs),
+            lora_adapter=None if lora_adapter is None else check_name(lora_adapter, "lora_adapter"),
+            extra_args=_extra_args(extra_args),
+        )
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InputError(f"min_tokens is {min_tokens}, but max_tokens is only {max_tokens}")
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed, checked like a new one."""
+        return dataclasses.replace(self, **changes)
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in changed_fields(self).items())
+        return f"SamplingParams({fields})"
+
+
+def changed_fields(params: SamplingParams) -> dict[str, Any]:
+    """The fields that differ from their defaults."""
+    return {name: value for name, value in vars(params).items() if value != _DEFAULTS[name]}
+
+
+def _optional_count(value: object, place: str) -> int | None:
+    return None if value is None else check_int(value, place)
+
+
+def _strings(value: object, place: str) -> tuple[str, ...]:
+    items = () if value is None else check_list(value, place, "strings")
+    return tuple(check_name(item, f"{place}[{i}]") for i, item in enumerate(items))
+
+
+def _logit_bias(value: object) -> Mapping[int, float]:
+    biases = {}
+    for key, bias in ({} if value is None else check_mapping(value, "logit_bias")).items():
+        token = check_int(key, "a key of logit_bias")
+        biases[token] = check_float(bias, f"logit_bias[{token}]", -100, 100)
+    return _FrozenDict(biases)
+
+
+def _extra_args(value: object) -> Mapping[str, Any]:
+    arguments = {} if value is None else check_mapping(value, "extra_args")
+    for key in arguments:
+        check_name(key, "a key of extra_args")
+    return _FrozenDict(copy_tree(arguments, "extra_args"))
+
+
+def _structured_outputs(value: object) -> StructuredOutputs | None:
+    if value is None or isinstance(value, StructuredOutputs):
+        return value
+    fields = check_mapping(value, "structured_outputs")
+    check_keys(fields, ("json", "regex", "choice"), "structured_outputs")
+    return StructuredOutputs(**fields)
+
+
+def _schema_text(schema: object) -> str:
+    place = "structured_outputs.json"
+    text = check_text(schema, place) if isinstance(schema, str) else None
+    try:
+        tree = copy_tree(schema if text is None else _json.loads(text), place)
+        text = _json.dumps(tree, allow_nan=False)
+    except InputError:
+        raise
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"{place} is not JSON: {error}") from None
+    if not isinstance(tree, dict):
+        raise InputError(f"{place} must be a JSON schema object, not {describe(tree)}")
+    return text
+
+
+_DEFAULTS = vars(SamplingParams())
