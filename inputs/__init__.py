@@ -1,7 +1,85 @@
 """The types: prompts, processed inputs, sampling parameters and errors, with their checks."""
 
-from promptwire.inputs._errors import *
+from promptwire.inputs._errors import (
+    ContextLengthError,
+    EngineError,
+    InputError,
+    PromptwireError,
+    UnsupportedError,
+)
+from promptwire.inputs._input_checks import embeds_inputs, token_inputs
 from promptwire.inputs._limits import Limits
-from promptwire.inputs._processed import *
-from promptwire.inputs._prompts import *
+from promptwire.inputs._processed import (
+    DecoderInputs,
+    DecoderOnlyInputs,
+    EmbedsInputs,
+    EncoderDecoderInputs,
+    EncoderInputs,
+    MultiModalEncDecInputs,
+    MultiModalInputs,
+    PlaceholderRange,
+    ProcessorInputs,
+    SingletonInputs,
+    TokenInputs,
+)
+from promptwire.inputs._prompts import (
+    ChatPrompt,
+    DataPrompt,
+    DecoderOnlyPrompt,
+    DecoderPrompt,
+    EmbedsPrompt,
+    EncoderDecoderPrompt,
+    EncoderPrompt,
+    ExplicitEncoderDecoderPrompt,
+    MultiModalDataDict,
+    MultiModalUUIDDict,
+    Prompt,
+    PromptType,
+    SingletonPrompt,
+    StreamingInput,
+    TextPrompt,
+    TokensPrompt,
+)
 from promptwire.inputs._sampling import SamplingParams, StructuredOutputs
+from promptwire.inputs._validation import validate_prompt
+
+__all__ = [
+    "ChatPrompt",
+    "ContextLengthError",
+    "DataPrompt",
+    "DecoderInputs",
+    "DecoderOnlyInputs",
+    "DecoderOnlyPrompt",
+    "DecoderPrompt",
+    "EmbedsInputs",
+    "EmbedsPrompt",
+    "EncoderDecoderInputs",
+    "EncoderDecoderPrompt",
+    "EncoderInputs",
+    "EncoderPrompt",
+    "EngineError",
+    "ExplicitEncoderDecoderPrompt",
+    "InputError",
+    "Limits",
+    "MultiModalDataDict",
+    "MultiModalEncDecInputs",
+    "MultiModalInputs",
+    "MultiModalUUIDDict",
+    "PlaceholderRange",
+    "ProcessorInputs",
+    "Prompt",
+    "PromptType",
+    "PromptwireError",
+    "SamplingParams",
+    "SingletonInputs",
+    "SingletonPrompt",
+    "StreamingInput",
+    "StructuredOutputs",
+    "TextPrompt",
+    "TokenInputs",
+    "TokensPrompt",
+    "UnsupportedError",
+    "embeds_inputs",
+    "token_inputs",
+    "validate_prompt",
+]

@@ -1,0 +1,135 @@
+"""Typed LLM inputs: checked once, the same tokens on every engine, never silently changed."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from promptwire.inputs import (
+    ChatPrompt,
+    ContextLengthError,
+    DataPrompt,
+    DecoderInputs,
+    DecoderOnlyInputs,
+    DecoderOnlyPrompt,
+    DecoderPrompt,
+    EmbedsInputs,
+    EmbedsPrompt,
+    EncoderDecoderInputs,
+    EncoderDecoderPrompt,
+    EncoderInputs,
+    EncoderPrompt,
+    EngineError,
+    ExplicitEncoderDecoderPrompt,
+    InputError,
+    Limits,
+    MultiModalDataDict,
+    MultiModalEncDecInputs,
+    MultiModalInputs,
+    MultiModalUUIDDict,
+    PlaceholderRange,
+    ProcessorInputs,
+    Prompt,
+    PromptType,
+    PromptwireError,
+    SamplingParams,
+    SingletonInputs,
+    SingletonPrompt,
+    StreamingInput,
+    StructuredOutputs,
+    TextPrompt,
+    TokenInputs,
+    TokensPrompt,
+    UnsupportedError,
+    embeds_inputs,
+    token_inputs,
+    validate_prompt,
+)
+
+if TYPE_CHECKING:
+    from promptwire.engine_bridge import (
+        AsyncBridge,
+        AsyncSession,
+        Bridge,
+        Capabilities,
+        Delta,
+        EmbeddingEngine,
+        Engine,
+        EngineOutput,
+        EngineRequest,
+        Output,
+        Result,
+        ScoringEngine,
+        Session,
+        SessionEngine,
+        Turn,
+    )
+    from promptwire.preprocess import InputPreprocessor, IOProcessor
+else:
+    # Only the types are imported up front, so that checking a prompt stays light.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'promptwire' has no attribute {name!r}")
+        part = "preprocess" if name in ("IOProcessor", "InputPreprocessor") else "engine_bridge"
+        globals()[name] = getattr(importlib.import_module(f"promptwire.{part}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
+
+__all__ = [
+    "AsyncBridge",
+    "AsyncSession",
+    "Bridge",
+    "Capabilities",
+    "ChatPrompt",
+    "ContextLengthError",
+    "DataPrompt",
+    "DecoderInputs",
+    "DecoderOnlyInputs",
+    "DecoderOnlyPrompt",
+    "DecoderPrompt",
+    "Delta",
+    "EmbeddingEngine",
+    "EmbedsInputs",
+    "EmbedsPrompt",
+    "EncoderDecoderInputs",
+    "EncoderDecoderPrompt",
+    "EncoderInputs",
+    "EncoderPrompt",
+    "Engine",
+    "EngineError",
+    "EngineOutput",
+    "EngineRequest",
+    "ExplicitEncoderDecoderPrompt",
+    "IOProcessor",
+    "InputError",
+    "InputPreprocessor",
+    "Limits",
+    "MultiModalDataDict",
+    "MultiModalEncDecInputs",
+    "MultiModalInputs",
+    "MultiModalUUIDDict",
+    "Output",
+    "PlaceholderRange",
+    "ProcessorInputs",
+    "Prompt",
+    "PromptType",
+    "PromptwireError",
+    "Result",
+    "SamplingParams",
+    "ScoringEngine",
+    "Session",
+    "SessionEngine",
+    "SingletonInputs",
+    "SingletonPrompt",
+    "StreamingInput",
+    "StructuredOutputs",
+    "TextPrompt",
+    "TokenInputs",
+    "TokensPrompt",
+    "Turn",
+    "UnsupportedError",
+    "embeds_inputs",
+    "token_inputs",
+    "validate_prompt",
+]

@@ -1,0 +1,176 @@
+"""The checks of a chat that need no template."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from promptwire.inputs._copying import copy_tree
+from promptwire.inputs._errors import InputError
+from promptwire.inputs._limits import Limits
+from promptwire.inputs._media_checks import check_options
+from promptwire.inputs._values import (
+    at,
+    check_bool,
+    check_keys,
+    check_list,
+    check_mapping,
+    check_name,
+    check_text,
+    describe,
+)
+
+_ROLES = frozenset({"system", "developer", "user", "assistant", "tool"})
+_MESSAGE_KEYS = frozenset(
+    {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning", "reasoning_content"}
+)
+_MEDIA_PARTS = frozenset(
+    {"image", "image_url", "audio", "audio_url", "input_audio", "video", "video_url"}
+)
+_PARTS = _MEDIA_PARTS | {"text"}
+
+
+def check_chat(
+    given: Mapping[str, object], place: str, limits: Limits, *, copy: bool
+) -> dict[str, Any]:
+    """The chat keys of a prompt, as plain lists and dicts."""
+    reader = _ChatReader(limits, copy)
+    checked: dict[str, Any] = {
+        "messages": reader.messages(given["messages"], at(place, "messages"))
+    }
+    if "tools" in given:
+        checked["tools"] = reader.records(given["tools"], at(place, "tools"))
+    if "chat_template_kwargs" in given:
+        where = at(place, "chat_template_kwargs")
+        options = check_options(given["chat_template_kwargs"], where, limits)
+        checked["chat_template_kwargs"] = reader.tree(options, where)
+    for key in ("add_generation_prompt", "trust_content"):
+        if key in given:
+            checked[key] = check_bool(given[key], at(place, key))
+    return checked
+
+
+class _ChatReader:
+    """Copies a chat, and counts its characters and items against the limits on the way."""
+
+    def __init__(self, limits: Limits, copy_media: bool) -> None:
+        self._limits = limits
+        self._copy_media = copy_media
+        self._characters = 0
+        self._items = 0
+
+    def messages(self, value: object, place: str) -> list[dict[str, Any]]:
+        messages = check_list(value, place, "messages")
+        if not messages:
+            raise InputError(f"{place} is empty; a chat needs a message")
+        if len(messages) > self._limits.max_messages:
+            raise InputError(
+                f"{place} has {len(messages):,} entries, "
+                f"but limits.max_messages is {self._limits.max_messages:,}"
+            )
+        checked = []
+        for i, message in enumerate(messages):
+            # Nearly every message is a role and plain text, which needs no place spelt out.
+            if (
+                type(message) is dict
+                and len(message) == 2
+                and type(role := message.get("role")) is str
+                and role in _ROLES
+                and type(content := message.get("content")) is str
+                and content.isascii()
+            ):
+                self._characters += len(content)
+                checked.append(message.copy())
+            else:
+                checked.append(self._message(message, f"{place}[{i}]"))
+        self._count(0, place)
+        return checked
+
+    def records(self, value: object, place: str) -> list[dict[str, Any]]:
+        return [
+            self.tree(check_mapping(record, f"{place}[{i}]"), f"{place}[{i}]")
+            for i, record in enumerate(check_list(value, place, "dicts"))
+        ]
+
+    def tree(self, value: object, place: str, depth: int = 0) -> Any:
+        """A copy of a value that a template may print, with each string in it checked."""
+        if isinstance(value, str):
+            self._count(len(value), place)
+            return check_text(value, place, self._limits)
+        # Every node costs a character, which bounds a tree that refers to one part many times.
+        self._count(1, place)
+        if not isinstance(value, Mapping | list | tuple):
+            return value
+        if depth >= self._limits.max_nesting:
+            raise InputError(
+                f"{place[:80]} is nested deeper than "
+                f"limits.max_nesting ({self._limits.max_nesting})"
+            )
+        if isinstance(value, Mapping):
+            return {
+                self._key(key, place): self.tree(item, f"{place}.{key}", depth + 1)
+                for key, item in value.items()
+            }
+        return [self.tree(item, f"{place}[{i}]", depth + 1) for i, item in enumerate(value)]
+
+    def _key(self, key: object, place: str) -> object:
+        return self.tree(key, f"a key of {place}") if isinstance(key, str) else key
+
+    def _count(self, characters: int, place: str) -> None:
+        self._characters += characters
+        if self._characters > self._limits.max_text_chars:
+            raise InputError(
+                f"the chat has {self._characters:,} characters up to {place[:80]}, "
+                f"but limits.max_text_chars is {self._limits.max_text_chars:,}"
+            )
+
+    def _message(self, value: object, place: str) -> dict[str, Any]:
+        message = check_mapping(value, place)
+        for key in message:
+            # Templates read keys of their own, so only a near miss of a usual one is refused.
+            _refuse_near_miss(check_name(key, f"a key of {place}"), _MESSAGE_KEYS, place, "key")
+        _check_role(message.get("role"), place)
+        if message.get("content") is None and message["role"] in _ROLES - {"assistant"}:
+            raise InputError(f"{place}.content is missing; a {message['role']} message needs it")
+        checked: dict[str, Any] = {}
+        for key, item in message.items():
+            if key == "content" and not (item is None or isinstance(item, str)):
+                parts = check_list(item, f"{place}.content", "parts, or a string")
+                checked[key] = [
+                    self._part(part, f"{place}.content[{i}]") for i, part in enumerate(parts)
+                ]
+            elif key == "tool_calls" and item is not None:
+                checked[key] = self.records(item, f"{place}.tool_calls")
+            elif item is not None or key == "content":
+                checked[key] = self.tree(item, f"{place}.{key}")
+        return checked
+
+    def _part(self, value: object, place: str) -> dict[str, Any]:
+        part = check_mapping(value, place)
+        kind = check_name(part.get("type"), f"{place}.type")
+        check_keys([kind], _PARTS, place, noun="part type")
+        if kind == "text":
+            check_text(part.get("text"), f"{place}.text", self._limits)
+            checked: dict[str, Any] = self.tree(part, place)
+            return checked
+        self._items += 1
+        if self._items > self._limits.max_media_items:
+            raise InputError(
+                f"{place} is media item {self._items}, "
+                f"but limits.max_media_items is {self._limits.max_media_items}"
+            )
+        return dict(copy_tree(part, place, self._limits) if self._copy_media else part)
+
+
+def _check_role(role: object, place: str) -> None:
+    # A template prints the role between control tokens, so it has to be a plain word.
+    if not isinstance(role, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,63}", role):
+        raise InputError(f"{place}.role must be a word such as 'user', not {describe(role)}")
+    _refuse_near_miss(role, _ROLES, place, "role")
+
+
+def _refuse_near_miss(name: str, usual: frozenset[str], place: str, noun: str) -> None:
+    if name not in usual:
+        import difflib
+
+        for near in difflib.get_close_matches(name[:100].lower(), usual, n=1, cutoff=0.85):
+            raise InputError(f"unknown {noun} {name!r} in {place}; did you mean {near!r}?")

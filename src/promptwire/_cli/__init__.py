@@ -1,0 +1,75 @@
+"""The `promptwire` command: it finds a subcommand, and turns a failure into one line."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+from promptwire._terminal import printable
+from promptwire.inputs import PromptwireError
+from promptwire.inputs._values import suggestion
+
+_COMMANDS = ("generate", "chat", "inspect", "batch", "eval", "serve")
+
+# What a shell reports for a program that SIGINT or SIGPIPE ended.
+_INTERRUPTED = 130
+_PIPE_CLOSED = 141
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        if cmd_name not in _COMMANDS:
+            raise click.UsageError(
+                f"unknown command {cmd_name!r}; {suggestion(cmd_name, _COMMANDS)}"
+            )
+        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
+        return command
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="promptwire")
+def cli() -> None:
+    """Check prompts, and run them on transformers, vLLM or a server."""
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run the command line, and exit."""
+    # Standard error is kept for our own notices and errors, unless the user asks for more.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    sys.exit(_run(list(sys.argv[1:] if arguments is None else arguments) or ["--help"]))
+
+
+def _run(arguments: list[str]) -> int:
+    try:
+        with cli.make_context("promptwire", arguments) as context:
+            cli.invoke(context)
+        sys.stdout.flush()
+    except click.exceptions.Exit as end:
+        return end.exit_code
+    except (KeyboardInterrupt, click.Abort):
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes standard output again at exit, and would report the pipe then.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    except click.ClickException as error:
+        _report(error.format_message())
+        return error.exit_code
+    except (PromptwireError, OSError) as error:
+        _report(str(error))
+        return 1
+    return 0
+
+
+def _report(message: str) -> None:
+    line = " ".join(part.strip() for part in message.splitlines() if part.strip())
+    print(f"error: {printable(line)}", file=sys.stderr)
