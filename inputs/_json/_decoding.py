@@ -1,0 +1,168 @@
+"""JSON trees to values. No file is opened, and no class is looked up by name."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from promptwire.inputs._errors import InputError
+from promptwire.inputs._json._binary import from_base64, image_size, load_image, load_safetensors
+from promptwire.inputs._json._tags import MEMBERS, NON_FINITE, TAG
+from promptwire.inputs._json._text import value_depth
+from promptwire.inputs._lazy import Image
+from promptwire.inputs._limits import DEFAULT_LIMITS, Limits
+from promptwire.inputs._processed import PlaceholderRange
+from promptwire.inputs._sampling import SamplingParams
+from promptwire.inputs._values import (
+    at,
+    check_int,
+    check_keys,
+    check_list,
+    check_mapping,
+    describe,
+)
+
+_CONTAINERS = frozenset({list, dict})
+_TOKEN_ID = re.compile("0|[1-9][0-9]{0,18}")
+
+
+def decode(tree: Any, place: str = "", limits: Limits = DEFAULT_LIMITS) -> Any:
+    """The value that `encode` made this tree from. A bad tag is an `InputError`."""
+    return _Decoder(limits).decode(tree, place, 0)
+
+
+def params_from_fields(
+    fields: object, place: str, base: SamplingParams | None = None
+) -> SamplingParams:
+    """`base`, or the defaults, with these decoded fields changed."""
+    changes = dict(check_mapping(fields, place))
+    check_keys(changes, SamplingParams.__dataclass_fields__, place, noun="sampling parameter")
+    if isinstance(biases := changes.get("logit_bias"), dict):
+        # The keys of a JSON object are strings.
+        changes["logit_bias"] = {
+            int(key) if isinstance(key, str) and _TOKEN_ID.fullmatch(key) else key: bias
+            for key, bias in biases.items()
+        }
+    try:
+        return SamplingParams(**changes) if base is None else base.replace(**changes)
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+class _Decoder:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._pixels = 0
+
+    def decode(self, tree: Any, place: str, depth: int) -> Any:
+        if type(tree) not in _CONTAINERS:
+            return tree
+        if isinstance(tree, list):
+            return self._decode_items(tree, place, depth)
+        if TAG in tree:
+            return self._decode_tagged(tree, place or "the value", depth)
+        self._check_depth(place, depth)
+        return {
+            key: self.decode(item, at(place, key[:100]), depth + 1) for key, item in tree.items()
+        }
+
+    def _check_depth(self, place: str, depth: int) -> None:
+        if depth >= value_depth(self._limits):
+            raise InputError(
+                f"{place} is nested deeper than limits.max_nesting ({self._limits.max_nesting})"
+            )
+
+    def _decode_items(self, tree: object, place: str, depth: int) -> list[Any]:
+        self._check_depth(place, depth)
+        items = check_list(tree, f"{place}.items", "values")
+        if _CONTAINERS.isdisjoint(map(type, items)):
+            return list(items)
+        return [self.decode(item, f"{place}[{i}]", depth + 1) for i, item in enumerate(items)]
+
+    def _decode_tagged(self, tree: dict[str, Any], place: str, depth: int) -> Any:
+        tag = _checked_tag(tree, place)
+        match tag:
+            case "tuple":
+                return tuple(self._decode_items(tree["items"], place, depth))
+            case "dict":
+                return self._decode_pairs(tree["items"], place, depth)
+            case "range":
+                ends = [tree[name] for name in ("start", "stop", "step")]
+                if any(type(end) is not int for end in ends) or not tree["step"]:
+                    raise InputError(f"{place} must have an integer start, stop and non-zero step")
+                return range(*ends)
+            case "float":
+                if tree["value"] not in NON_FINITE:
+                    raise InputError(f"{place}.value must be one of {', '.join(NON_FINITE)}")
+                return float(tree["value"])
+            case "bytes":
+                return from_base64(tree["base64"], f"{place}.base64")
+            case "path":
+                if not isinstance(tree["path"], str):
+                    raise InputError(f"{place}.path must be a string, not {describe(tree['path'])}")
+                return Path(tree["path"])
+            case "image":
+                return self._decode_image(tree, place, depth)
+            case "placeholder":
+                return PlaceholderRange(
+                    *(check_int(tree[name], at(place, name)) for name in ("offset", "length"))
+                )
+            case "sampling_params":
+                self._check_depth(place, depth)
+                return params_from_fields(self.decode(tree["fields"], place, depth + 1), place)
+        array = load_safetensors(tree["safetensors"], place, as_tensor=tag == "tensor")
+        if tag == "scalar" and array.ndim:
+            raise InputError(f"{place} must hold one number, not shape {array.shape}")
+        return array[()] if tag == "scalar" else array
+
+    def _decode_pairs(self, pairs: object, place: str, depth: int) -> dict[Any, Any]:
+        self._check_depth(place, depth)
+        mapping = {}
+        for i, pair in enumerate(check_list(pairs, f"{place}.items", "pairs")):
+            where = f"{place}.items[{i}]"
+            if not isinstance(pair, list) or len(pair) != 2:
+                raise InputError(f"{where} must be [key, value]")
+            key = self.decode(pair[0], where, depth + 1)
+            try:
+                repeated = key in mapping
+            except (TypeError, ValueError, OverflowError):
+                raise InputError(f"{where} has {describe(key)} as its key") from None
+            if repeated:
+                raise InputError(f"{where} repeats an earlier key")
+            mapping[key] = self.decode(pair[1], where, depth + 1)
+        return mapping
+
+    def _decode_image(self, tree: dict[str, Any], place: str, depth: int) -> Image:
+        self._check_depth(place, depth)
+        width, height = image_size(tree, place)
+        # An image with no columns still has its rows allocated.
+        pixels = max(width, 1) * max(height, 1)
+        if pixels > self._limits.max_image_pixels:
+            raise InputError(
+                f"{place} has an image of {width}x{height} pixels, "
+                f"but limits.max_image_pixels is {self._limits.max_image_pixels:,}"
+            )
+        # Blank pixels shrink a thousandfold, so a small text can ask for a great deal of memory.
+        self._pixels += pixels
+        budget = max(self._limits.max_video_pixels, DEFAULT_LIMITS.max_video_pixels)
+        if self._pixels > budget:
+            raise InputError(
+                f"the images up to {place} have more than {budget:,} pixels in all; "
+                "raise limits.max_video_pixels to read them"
+            )
+        image = load_image(tree, place)
+        info = self.decode(tree.get("info", {}), at(place, "info"), depth + 1)
+        image.info.update(check_mapping(info, at(place, "info")))
+        return image
+
+
+def _checked_tag(tree: dict[str, Any], place: str) -> str:
+    tag = tree[TAG]
+    if not isinstance(tag, str):
+        raise InputError(f"{place}.{TAG} must be a string, not {describe(tag)}")
+    check_keys([tag], MEMBERS, place, noun="tag")
+    required, optional = MEMBERS[tag]
+    check_keys(tree, (TAG, *required, *optional), place)
+    for name in required:
+        if name not in tree:
+            raise InputError(f"{place} is tagged {tag!r}, but has no {name!r}")
+    return tag
