@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from promptwire._cli._option_groups import Callback, add_group
+from promptwire._option_groups import Callback, add_group
 from promptwire._gemma import GEMMA_MODELS
 from promptwire.inputs._errors import InputError, UnsupportedError
 

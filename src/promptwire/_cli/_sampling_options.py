@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from promptwire._cli._option_groups import Callback, add_group
+from promptwire._option_groups import Callback, add_group
 from promptwire.inputs._errors import UnsupportedError
 from promptwire.inputs._sampling import SamplingParams
 

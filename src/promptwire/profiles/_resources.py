@@ -1,0 +1,54 @@
+"""What a profile needs of the machine: packages, a GPU, and its share of the GPUs."""
+
+import importlib.metadata
+import math
+import shlex
+from collections.abc import Iterable
+from typing import Any
+
+from packaging.requirements import Requirement
+
+from promptwire.inputs._errors import UnsupportedError
+
+# The part of a GPU's memory that vLLM's workers on it take between them.
+_GPU_MEMORY = 0.9
+
+
+def check_requirements(requirements: Iterable[str], owner: str) -> None:
+    if missing := [text for text in requirements if not _is_installed(Requirement(text))]:
+        raise UnsupportedError(
+            f"{owner} needs {', '.join(missing)}; run: pip install {shlex.join(missing)}"
+        )
+
+
+def check_gpu(device: str | None, owner: str) -> None:
+    if device == "cpu":
+        raise UnsupportedError(f"{owner} has requires_gpu set, so it cannot run on the CPU")
+    import torch
+
+    if not (torch.cuda.is_available() or torch.backends.mps.is_available()):
+        raise UnsupportedError(f"{owner} has requires_gpu set, but this machine has no GPU")
+
+
+def check_workers(workers: float) -> float:
+    parts = max(workers, 1 / workers)
+    if parts > 1024 or not math.isclose(parts, round(parts), rel_tol=0.02):
+        raise ValueError("it should be a whole number, or 1 over one (such as 0.5), up to 1024")
+    return workers
+
+
+def vllm_share(workers: float) -> dict[str, Any]:
+    """vLLM's options for one worker over several GPUs, or for several workers on one."""
+    if workers < 1:
+        return {"tensor_parallel_size": round(1 / workers)}
+    return {"gpu_memory_utilization": _GPU_MEMORY / workers}
+
+
+def _is_installed(requirement: Requirement) -> bool:
+    if requirement.marker is not None and not requirement.marker.evaluate():
+        return True
+    try:
+        version = importlib.metadata.version(requirement.name)
+    except importlib.metadata.PackageNotFoundError:
+        return False
+    return requirement.specifier.contains(version, prereleases=True)
