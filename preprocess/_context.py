@@ -1,0 +1,214 @@
+"""A session's context. It only grows, and each step makes a new one, so forks can share it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, cast
+
+from promptwire.inputs._errors import InputError, UnsupportedError
+from promptwire.inputs._input_checks import is_processed
+from promptwire.inputs._lazy import Tensor
+from promptwire.inputs._processed import (
+    DecoderOnlyInputs,
+    EmbedsInputs,
+    ProcessorInputs,
+    TokenInputs,
+    ids_of,
+)
+from promptwire.inputs._prompts import ChatPrompt
+from promptwire.inputs._validation import CheckedPrompt
+from promptwire.preprocess._pipeline import Checked, Pipeline, Prepared
+from promptwire.preprocess._recheck import for_model, recheck_singleton
+from promptwire.preprocess._singleton import prepare_chat, prepare_singleton, with_salt
+from promptwire.preprocess._truncation import Budget, Side, budget_for
+
+if TYPE_CHECKING:
+    from promptwire.preprocess._chat import ChatState
+
+
+@dataclass(frozen=True)
+class Context:
+    """Every input and sampled id so far. No part of it is ever changed in place."""
+
+    inputs: DecoderOnlyInputs | None = None
+    cache_salt: str | None = None
+    chat: "ChatState | None" = None
+
+
+def extend(
+    pipeline: Pipeline,
+    context: Context,
+    checked: Checked,
+    *,
+    max_length: int | None = None,
+    truncate: Side | None = None,
+    limit: int | None = None,
+    generate: bool = True,
+    pixels: bool = True,
+) -> tuple[Context, Prepared]:
+    """Add a chunk of any kind. `max_length` bounds the chunk, and `limit` the whole context."""
+    _require_decoder_only(pipeline)
+    before = context.inputs
+    used = len(ids_of(before)) if before else 0
+    limit = pipeline.model.max_model_len if limit is None else limit
+    budget = budget_for(limit, max_length, truncate, used)
+
+    plugin = None
+    if not is_processed(checked):
+        checked, plugin = pipeline.resolve(cast(CheckedPrompt, checked), "")
+    if "encoder" in checked or "encoder_prompt" in checked:
+        raise pipeline.no_encoder("")
+    salt = _one_salt(context, checked.get("cache_salt"))
+    chunk: Any = {**checked, "cache_salt": salt} if salt else checked
+
+    chat_prompt, state = None, context.chat
+    inputs: DecoderOnlyInputs
+    if is_processed(chunk):
+        inputs = recheck_singleton(pipeline, chunk, budget, "", pixels)
+    elif "messages" in chunk:
+        chat = cast(ChatPrompt, _with_media_options(chunk, before))
+        inputs, chat_prompt, state = _chat_chunk(pipeline, context, chat, budget, generate, pixels)
+    else:
+        prompt = _with_media_options(chunk, before)
+        inputs = prepare_singleton(pipeline, prompt, budget, "", pixels, continuation=used > 0)
+    if chat_prompt is None and state is not None:
+        state = pipeline.chat.record_raw(state, _unexpanded_ids(inputs))
+
+    whole = with_salt(_join(pipeline, before, inputs, pixels), salt)
+    prepared = Prepared(inputs, chat_prompt is not None, chat_prompt, plugin)
+    return Context(whole, salt, state), prepared
+
+
+def append_reply(pipeline: Pipeline, context: Context, token_ids: Sequence[int]) -> Context:
+    """Add the ids that were sampled, as they are."""
+    ids = list(token_ids)
+    before = context.inputs
+    state = None if context.chat is None else pipeline.chat.record_reply(context.chat, ids)
+    if ids:
+        pixels = before is not None and "mm_kwargs" in before
+        joined = _join(pipeline, before, {"type": "token", "prompt_token_ids": ids}, pixels)
+        before = with_salt(joined, context.cache_salt)
+    return Context(before, context.cache_salt, state)
+
+
+def restore(
+    pipeline: Pipeline,
+    inputs: ProcessorInputs | None,
+    cache_salt: str | None,
+    chat: "ChatState | None",
+    *,
+    pixels: bool = True,
+) -> Context:
+    """The context of a saved session, from its checked inputs."""
+    _require_decoder_only(pipeline)
+    if inputs is None:
+        return Context(None, cache_salt, chat)
+    if "encoder" in inputs:
+        raise pipeline.no_encoder("the session")
+    if inputs.get("cache_salt", cache_salt) != cache_salt:
+        raise InputError("the session's inputs have another cache_salt than the session")
+    budget = Budget(pipeline.model.max_model_len, None)
+    if (length := len(ids_of(inputs))) > budget.room:
+        raise budget.exceeded(length, "the session", "load it with a larger max_model_len")
+    salted = with_salt(inputs.copy(), cache_salt)
+    return Context(for_model(pipeline, salted, "inputs", pixels), cache_salt, chat)
+
+
+def _require_decoder_only(pipeline: Pipeline) -> None:
+    if pipeline.model.is_encoder_decoder:
+        raise UnsupportedError(
+            "an encoder-decoder model cannot run a session, since its reply does not continue "
+            "its prompt; send each prompt as a request of its own"
+        )
+
+
+def _one_salt(context: Context, given: str | None) -> str | None:
+    is_fixed = context.inputs is not None or context.cache_salt is not None
+    if is_fixed and given not in (None, context.cache_salt):
+        has = "another one" if context.cache_salt else "none"
+        raise InputError(
+            f"the prompt has a cache_salt, but the session has {has}; "
+            "a session's salt is fixed by its first turn"
+        )
+    return context.cache_salt or given
+
+
+def _with_media_options(
+    prompt: Mapping[str, Any], before: DecoderOnlyInputs | None
+) -> Mapping[str, Any]:
+    """The prompt with the session's `mm_processor_kwargs`, unless it has its own."""
+    if before is not None and before["type"] == "multimodal" and "mm_processor_kwargs" in before:
+        return {"mm_processor_kwargs": before["mm_processor_kwargs"], **prompt}
+    return prompt
+
+
+def _chat_chunk(
+    pipeline: Pipeline,
+    context: Context,
+    chat: ChatPrompt,
+    budget: Budget,
+    generate: bool,
+    pixels: bool,
+) -> "tuple[DecoderOnlyInputs, ChatPrompt, ChatState]":
+    states: list[ChatState] = []
+
+    def render(candidate: ChatPrompt) -> Mapping[str, Any]:
+        prompt, state = pipeline.chat.extend(
+            context.chat, candidate, generate=generate, first=context.inputs is None
+        )
+        states.append(state)
+        return prompt
+
+    # The chat that `prepare_chat` chooses is the last one that it renders.
+    inputs, chosen = prepare_chat(pipeline, chat, budget, "", pixels, render)
+    return inputs, chosen, states[-1]
+
+
+def _unexpanded_ids(inputs: DecoderOnlyInputs) -> list[int]:
+    return inputs["unexpanded_token_ids"] if inputs["type"] == "multimodal" else ids_of(inputs)
+
+
+def _join(
+    pipeline: Pipeline, first: DecoderOnlyInputs | None, second: DecoderOnlyInputs, pixels: bool
+) -> DecoderOnlyInputs:
+    joined: DecoderOnlyInputs
+    if first is None:
+        joined = second.copy()
+    elif first["type"] == "token" and second["type"] == "token":
+        joined = _join_tokens(first, second)
+    elif "token_type_ids" in first or "token_type_ids" in second:
+        raise InputError("one session cannot hold both token_type_ids and embeddings or media")
+    elif first["type"] != "embeds" and second["type"] != "embeds":
+        joined = pipeline.media.join(first, second, pixels=pixels).copy()
+    elif first["type"] != "multimodal" and second["type"] != "multimodal":
+        joined = _join_embeddings(first, second)
+    else:
+        raise InputError("one session cannot hold both embeddings and media")
+    # What was cut is a fact about one chunk.
+    joined.pop("truncated_tokens", None)
+    return joined
+
+
+def _join_tokens(first: TokenInputs, second: TokenInputs) -> TokenInputs:
+    old, new = first["prompt_token_ids"], second["prompt_token_ids"]
+    joined: TokenInputs = {"type": "token", "prompt_token_ids": old + new}
+    if "token_type_ids" in first or "token_type_ids" in second:
+        # As in `generate`, ids with no type of their own go on with the last one.
+        types = first.get("token_type_ids") or [0] * len(old)
+        joined["token_type_ids"] = types + (second.get("token_type_ids") or types[-1:] * len(new))
+    return joined
+
+
+def _join_embeddings(*parts: TokenInputs | EmbedsInputs) -> EmbedsInputs:
+    import torch
+
+    like = next(part["prompt_embeds"] for part in parts if part["type"] == "embeds")
+
+    def rows(part: TokenInputs | EmbedsInputs) -> Tensor:
+        if part["type"] == "embeds":
+            return part["prompt_embeds"]
+        return like.new_zeros(len(part["prompt_token_ids"]), like.shape[1])
+
+    joined: EmbedsInputs = {"type": "embeds", "prompt_embeds": torch.cat([*map(rows, parts)])}
+    if any("prompt_token_ids" in part for part in parts):
+        joined["prompt_token_ids"] = [token for part in parts for token in ids_of(part)]
+    return joined

@@ -1,0 +1,164 @@
+"""Three ways from text to ids, with no special tokens added. The quickest right one is used."""
+
+import json
+import logging
+import sys
+from array import array
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_log = logging.getLogger("promptwire")
+
+_PROBES = (
+    "The quick brown fox, aged 1234567, can't jump; HE'S tired and we'LL wait.",
+    "a  1 2   b \t's\t\tc \n\n d\r\n\r\ne \n",
+    " leading and trailing  ",
+    "\n",
+    "",
+    "def f(x):\n    return {'a': x**2}  # ===>\n\n\n        pass",
+    "naïve cafe\u0301 ﬁ Ⅻ ½ ２３ İstanbul ſ'ſ ẞ Å \u212b",
+    "日本語のテキスト、中文。한국어 ไทย हिन्दी العربية עברית Привет",
+    "👩‍👩‍👧 🇫🇷 ✔️ \U0001fae8 \ue000 \U0010ffff \ufffd",
+    "\x00\x01\x1c\x1f\x7f\x85\xa0\xad\u180e\u200b\u2028\u2003\u3000\ufeff x",
+    "▁a ▁▁b Ġc ##d <0x41> </w>",
+    "https://example.com/a_b?c=1&d=%20 3.14159 1,000,000 camelCaseWord",
+    "a" * 301 + " " * 67 + "!" * 45 + "7" * 23,
+)
+_ADDED_TOKENS_PROBED = 64
+
+
+class Encoder(Protocol):
+    """Every method may be called from several threads at once."""
+
+    def encode(self, text: str) -> list[int]: ...
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]: ...
+
+    def encode_joined(self, texts: list[str]) -> "array[int]":
+        """The ids of each text in turn, at four bytes an id."""
+        ...
+
+
+class TransformersEncoder:
+    """The tokenizer's own call, for one with no Rust backend or with steps of its own in Python."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        self._tokenizer = tokenizer
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        return [self.encode(text) for text in texts]
+
+    def encode_joined(self, texts: list[str]) -> "array[int]":
+        return _joined(self.encode_batch(texts))
+
+
+class TokenizersEncoder:
+    """The Rust backend, called directly and without offsets."""
+
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+
+    def encode(self, text: str) -> list[int]:
+        # Only the batch calls release the GIL.
+        return self.encode_batch([text])[0]
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        return [e.ids for e in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_joined(self, texts: list[str]) -> "array[int]":
+        return _joined(self.encode_batch(texts))
+
+
+class FastokensEncoder:
+    """fastokens, with another encoder for any text that it fails on."""
+
+    def __init__(self, fast: Any, fallback: Encoder) -> None:
+        self._fast = fast
+        self._fallback = fallback
+
+    def encode(self, text: str) -> list[int]:
+        try:
+            ids: list[int] = self._fast.encode(text).ids
+        except BaseException as error:
+            _raise_if_interrupt(error)
+            return self._fallback.encode(text)
+        return ids
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        try:
+            return [encoding.ids for encoding in self._fast.encode_batch(texts)]
+        except BaseException as error:
+            _raise_if_interrupt(error)
+            return [self.encode(text) for text in texts]
+
+    def encode_joined(self, texts: list[str]) -> "array[int]":
+        try:
+            ids = array("I", self._fast.encode_batch_flat(texts)[0])
+        except BaseException as error:
+            _raise_if_interrupt(error)
+            return _joined(self.encode_batch(texts))
+        if sys.byteorder == "big":
+            ids.byteswap()
+        return ids
+
+
+def choose_encoder(tokenizer: "PreTrainedTokenizerBase", backend: Any) -> Encoder:
+    """The quickest encoder that gives the tokenizer's own ids on a set of awkward texts."""
+    own = TransformersEncoder(tokenizer)
+    if backend is None:
+        return own
+    probes = _probes(tokenizer)
+    expected = own.encode_batch(probes)
+    direct = TokenizersEncoder(backend)
+    if direct.encode_batch(probes) != expected:
+        _log.debug("tokenizing through transformers, since the tokenizer has steps of its own")
+        return own
+    try:
+        fast = _load_fastokens(backend)
+        if [encoding.ids for encoding in fast.encode_batch(probes)] != expected:
+            raise ValueError("its ids differ from the tokenizer's")
+    except BaseException as error:
+        _raise_if_interrupt(error)
+        _log.debug("tokenizing through tokenizers, not fastokens: %s", error)
+        return direct
+    return FastokensEncoder(fast, direct)
+
+
+def _probes(tokenizer: "PreTrainedTokenizerBase") -> list[str]:
+    added = [token.content for token in tokenizer.added_tokens_decoder.values()]
+    # One token of each combination of flags, since those decide what a token swallows.
+    by_flags = {
+        (token.lstrip, token.rstrip, token.single_word, token.normalized): token.content
+        for token in tokenizer.added_tokens_decoder.values()
+    }
+    sample = [*added[:_ADDED_TOKENS_PROBED], *by_flags.values()]
+    in_context = [f"{token}a {token} b{token}{token}\n\t{token}  c{token[:-1]}" for token in sample]
+    return [*_PROBES, *in_context, "x".join(added)]
+
+
+def _load_fastokens(backend: Any) -> Any:
+    if type(backend.model).__name__ != "BPE" or backend.encode_special_tokens:
+        raise ValueError("it takes only plain BPE tokenizers")
+    import fastokens
+
+    # Special tokens are added by the caller, and fastokens cannot load every post-processor.
+    spec = json.loads(backend.to_str()) | {"post_processor": None}
+    return fastokens.Tokenizer.from_json_str(json.dumps(spec))
+
+
+def _raise_if_interrupt(error: BaseException) -> None:
+    # A panic in Rust arrives as a BaseException whose class cannot be imported.
+    if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+        raise error
+
+
+def _joined(batch: list[list[int]]) -> "array[int]":
+    joined = array("I")
+    for ids in batch:
+        joined.fromlist(ids)
+    return joined

@@ -1,0 +1,156 @@
+"""Holds a model's parts, and sends each kind of checked prompt to the right one."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
+
+from promptwire.inputs._errors import InputError
+from promptwire.inputs._input_checks import is_processed
+from promptwire.inputs._limits import Limits
+from promptwire.inputs._processed import ProcessorInputs
+from promptwire.inputs._prompts import ChatPrompt, DataPrompt
+from promptwire.inputs._validation import CheckedPrompt
+from promptwire.preprocess._encoder_decoder import prepare_pair
+from promptwire.preprocess._model import ModelInfo, mentions_media
+from promptwire.preprocess._recheck import recheck
+from promptwire.preprocess._singleton import prepare_chat, prepare_singleton
+from promptwire.preprocess._tokenizer import TextTokenizer
+from promptwire.preprocess._truncation import Side, budget_for
+
+if TYPE_CHECKING:
+    from promptwire.preprocess._chat import ChatRenderer
+    from promptwire.preprocess._media import MediaPipeline
+    from promptwire.preprocess._plugins import IOProcessor, PluginRegistry, ResolvedPlugin
+    from promptwire.preprocess._preprocessor import InputPreprocessor
+
+Checked: TypeAlias = CheckedPrompt | ProcessorInputs
+
+
+class Prepared(NamedTuple):
+    """Model-ready inputs, and what a bridge needs to know of the prompt that they came from."""
+
+    inputs: ProcessorInputs
+    is_chat: bool = False
+    chat_prompt: ChatPrompt | None = None
+    """The chat that the ids were made from, after truncation."""
+    plugin: "ResolvedPlugin | None" = None
+
+
+class Pipeline:
+    """Everything behind an `InputPreprocessor`. Media, chat and plugins are built at first use."""
+
+    def __init__(
+        self,
+        model: ModelInfo,
+        tokenizer: TextTokenizer,
+        *,
+        limits: Limits,
+        chat_template: str | None,
+        media_options: Mapping[str, Any],
+        io_processors: "Mapping[str, IOProcessor] | None",
+    ) -> None:
+        self.model = model
+        self.tokenizer = tokenizer
+        self.limits = limits
+        self.may_take_media = media_options["processor"] is not None or mentions_media(model.config)
+        self._chat_template = chat_template
+        self._media_options = media_options
+        self._io_processors = io_processors
+        self._parts: dict[str, Any] = {}
+        self._lock = threading.RLock()
+
+    @property
+    def media(self) -> "MediaPipeline":
+        return cast("MediaPipeline", self._part("media", self._build_media))
+
+    @property
+    def chat(self) -> "ChatRenderer":
+        return cast("ChatRenderer", self._part("chat", self._build_chat))
+
+    @property
+    def plugins(self) -> "PluginRegistry":
+        return cast("PluginRegistry", self._part("plugins", self._build_plugins))
+
+    def prepare(
+        self,
+        checked: Checked,
+        *,
+        place: str = "",
+        max_length: int | None = None,
+        truncate: Side | None = None,
+        pixels: bool = True,
+    ) -> Prepared:
+        """Make inputs of a checked prompt, or check processed inputs against the model.
+
+        The result may share parts with `checked`, which is not changed. Without `pixels`,
+        `mm_kwargs` may be left out.
+        """
+        budget = budget_for(self.model.max_model_len, max_length, truncate)
+        if is_processed(checked):
+            return Prepared(recheck(self, cast(ProcessorInputs, checked), budget, place, pixels))
+        prompt, plugin = self.resolve(cast(CheckedPrompt, checked), place)
+        if self.model.is_encoder_decoder:
+            inputs, chat = prepare_pair(self, prompt, budget, place, pixels)
+            return Prepared(inputs, chat is not None, chat, plugin)
+        if "encoder_prompt" in prompt:
+            raise self.no_encoder(place)
+        if "messages" in prompt:
+            rendered, chat = prepare_chat(self, prompt, budget, place, pixels)
+            return Prepared(rendered, True, chat, plugin)
+        return Prepared(prepare_singleton(self, prompt, budget, place, pixels), plugin=plugin)
+
+    def resolve(
+        self, prompt: CheckedPrompt, place: str
+    ) -> "tuple[CheckedPrompt, ResolvedPlugin | None]":
+        """The prompt that a data prompt's plugin makes of it. Any other prompt stays as it is."""
+        if "data_format" not in prompt:
+            return prompt, None
+        return self.plugins.resolve(cast(DataPrompt, prompt), place)
+
+    def check_no_placeholders(self, ids: Sequence[int], place: str) -> None:
+        """Refuse ids that come with no media, yet have a media placeholder."""
+        if self.may_take_media:
+            self.media.check_no_placeholders(ids, place)
+
+    def no_encoder(self, place: str) -> InputError:
+        return InputError(
+            f"{place or 'the prompt'} is an encoder and decoder pair, but this model is "
+            "decoder-only; pass a single prompt"
+        )
+
+    def _part(self, name: str, build: Callable[[], object]) -> object:
+        if name not in self._parts:
+            with self._lock:
+                if name not in self._parts:
+                    self._parts[name] = build()
+        return self._parts[name]
+
+    def _build_media(self) -> "MediaPipeline":
+        from promptwire.preprocess._media import MediaPipeline
+
+        return MediaPipeline(self.model, self.tokenizer, limits=self.limits, **self._media_options)
+
+    def _build_chat(self) -> "ChatRenderer":
+        from promptwire.preprocess._chat import ChatRenderer
+
+        return ChatRenderer(
+            self.model,
+            self.tokenizer,
+            template=self._chat_template,
+            media=lambda: self.media,
+            limits=self.limits,
+        )
+
+    def _build_plugins(self) -> "PluginRegistry":
+        from promptwire.preprocess._plugins import PluginRegistry
+
+        return PluginRegistry(
+            self._io_processors,
+            limits=self.limits,
+            placeholder=lambda modality: self.media.spelling(modality),
+        )
+
+
+def pipeline_of(preprocessor: "InputPreprocessor") -> Pipeline:
+    """The parts behind a preprocessor, for the bridge and the command line."""
+    return preprocessor._pipeline
