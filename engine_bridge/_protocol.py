@@ -105,9 +105,10 @@ class EngineOutput:
     finish_reason: FinishReason | None = None
     """Set on the last output alone."""
     cached_tokens: int | None = None
-    """This field and the next two come with the first output, since a reader may stop early."""
+    """How much of the prompt the cache held. Send it once, and early: a reader may stop."""
     prompt_logprobs: Sequence[float | None] | None = None
-    """One for each prompt position: `None` for the first, and for an embedding row."""
+    """With the first output, one for each prompt position: `None` for the first, and for an
+    embedding row."""
     prompt_top_logprobs: Sequence[dict[int, float] | None] | None = None
 
 

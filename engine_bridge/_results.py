@@ -21,7 +21,7 @@ class Delta:
     stop_reason: str | int | None = None
     """The stop string or stop id that ended the reply; `None` for the model's end token."""
     cached_tokens: int | None = None
-    """This field and the next two are on an output's first delta alone."""
+    """This field and the next two are each on one delta of an output at most."""
     prompt_logprobs: list[float | None] | None = None
     prompt_top_logprobs: list[dict[int, float] | None] | None = None
 

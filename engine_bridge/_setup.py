@@ -21,5 +21,5 @@ class EngineSetup:
     dtype: str = "auto"
     """`auto`, `float32`, `float16` or `bfloat16`."""
     device: str | None = None
-    options: Mapping[str, Any] = field(default_factory=dict)
-    """The caller's `engine_options`. Each is applied, or refused by name."""
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """The caller's `engine_options`. Each is applied, or refused by name. They may hold keys."""

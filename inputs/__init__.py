@@ -8,6 +8,7 @@ from promptwire.inputs._errors import (
     UnsupportedError,
 )
 from promptwire.inputs._input_checks import embeds_inputs, token_inputs
+from promptwire.inputs._json import from_json, json_schema, to_json
 from promptwire.inputs._limits import Limits
 from promptwire.inputs._processed import (
     DecoderInputs,
@@ -80,6 +81,9 @@ __all__ = [
     "TokensPrompt",
     "UnsupportedError",
     "embeds_inputs",
+    "from_json",
+    "json_schema",
+    "to_json",
     "token_inputs",
     "validate_prompt",
 ]

@@ -25,6 +25,7 @@ class Limits:
     max_video_frames: int = 1024
     max_video_pixels: int = 500_000_000
     """Pixels in all the frames of one video."""
+    max_video_seconds: float = 3600.0
     max_audio_seconds: float = 600.0
 
     def __post_init__(self) -> None:

@@ -15,7 +15,8 @@ TokenIds: TypeAlias = Sequence[int | Integer] | Array | Tensor
 _File: TypeAlias = str | os.PathLike[str] | bytes
 _Pixels: TypeAlias = _File | Image | Array | Tensor
 _Samples: TypeAlias = tuple[Array | Tensor | Sequence[float], float]
-_Item: TypeAlias = _Pixels | _Samples | Sequence[_Pixels]
+_TimedFrames: TypeAlias = tuple[Array | Tensor | Sequence[_Pixels], float | Mapping[str, Any]]
+_Item: TypeAlias = _Pixels | _Samples | Sequence[_Pixels] | _TimedFrames
 
 MultiModalDataDict: TypeAlias = Mapping[str, _Item | Sequence[_Item | None] | None]
 """Maps `image`, `audio` or `video` to an item or a list of items."""

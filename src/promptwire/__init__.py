@@ -40,6 +40,9 @@ from promptwire.inputs import (
     TokensPrompt,
     UnsupportedError,
     embeds_inputs,
+    from_json,
+    json_schema,
+    to_json,
     token_inputs,
     validate_prompt,
 )
@@ -130,6 +133,9 @@ __all__ = [
     "Turn",
     "UnsupportedError",
     "embeds_inputs",
+    "from_json",
+    "json_schema",
+    "to_json",
     "token_inputs",
     "validate_prompt",
 ]
