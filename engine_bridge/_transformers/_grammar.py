@@ -1,0 +1,108 @@
+"""Structured output: llguidance says which tokens may come next."""
+
+import json
+import math
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from promptwire.inputs._errors import EngineError, InputError, UnsupportedError
+from promptwire.inputs._extras import needs_extra
+from promptwire.inputs._sampling import StructuredOutputs
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+
+class Grammar:
+    """One reply's way through a grammar."""
+
+    def __init__(self, matcher: "LLMatcher", end_id: int, stop_ids: Sequence[int]) -> None:
+        self._matcher = matcher
+        self._end_id = end_id
+        self._stop_ids = list(stop_ids)
+
+    @property
+    def complete(self) -> bool:
+        """Nothing more can be added."""
+        return self._matcher.is_stopped()
+
+    def masked(self, logits: Tensor) -> Tensor:
+        """A copy of one row, in which the tokens that cannot come next are impossible."""
+        mask = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
+        self._raise_error()
+        allowed = torch.zeros(len(logits), dtype=torch.bool)
+        allowed[: len(mask)] = mask[: len(logits)] != 0
+        # It is the request's stop ids that end a reply, and they need not hold the tokenizer's.
+        allowed[self._end_id] = False
+        if self._matcher.is_accepting():
+            allowed[self._stop_ids] = True
+            if not allowed.any():
+                allowed[self._end_id] = True
+        return logits.masked_fill(~allowed.to(logits.device), -math.inf)
+
+    def ends_with(self, token: int) -> bool:
+        """Take a sampled id, and tell whether the reply is whole with no stop id to close it."""
+        self._matcher.consume_token(token)
+        self._raise_error()
+        return self.complete and not self._stop_ids
+
+    def _raise_error(self) -> None:
+        if self._matcher.is_error():
+            raise EngineError(f"structured_outputs failed: {_brief(self._matcher.get_error())}")
+
+
+class GrammarCompiler:
+    """Thread-safe. The first use indexes the vocabulary, which takes about a second."""
+
+    def __init__(self, tokenizer: Any, vocab_size: int, end_ids: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._end_ids = end_ids
+        self._index: LLTokenizer | None = None
+        self._lock = threading.Lock()
+
+    def compile(self, form: StructuredOutputs, stop_ids: Sequence[int]) -> Grammar:
+        with needs_extra("structured", "Structured output"):
+            from llguidance import LLMatcher
+        index = self._indexed()
+        kind = next(name for name, value in vars(form).items() if value is not None)
+        try:
+            if form.json is not None:
+                grammar = LLMatcher.grammar_from_json_schema(form.json)
+            elif form.regex is not None:
+                grammar = LLMatcher.grammar_from_regex(form.regex)
+            else:
+                choices = (json.dumps(choice, ensure_ascii=False) for choice in form.choice or ())
+                grammar = LLMatcher.grammar_from_lark(f"start: TEXT\nTEXT: {' | '.join(choices)}")
+            matcher = LLMatcher(index, grammar, log_level=0)
+            matcher.compute_bitmask()  # A grammar that nothing matches fails only here.
+            problem = matcher.get_error()
+        except ValueError as error:
+            problem = str(error)
+        if problem:
+            raise InputError(f"structured_outputs.{kind} cannot be used: {_brief(problem)}")
+        return Grammar(matcher, index.eos_token, stop_ids)
+
+    def _indexed(self) -> "LLTokenizer":
+        from llguidance.hf import from_tokenizer
+
+        with self._lock:
+            if self._index is None:
+                size = max(self._vocab_size, len(self._tokenizer))
+                end_id = self._end_ids[0] if self._end_ids else None
+                try:
+                    self._index = from_tokenizer(self._tokenizer, size, end_id)
+                except ValueError as error:
+                    raise UnsupportedError(
+                        f"structured output does not work with this model's tokenizer: {error}"
+                    ) from error
+            return self._index
+
+
+def _brief(message: str) -> str:
+    """llguidance appends its parser's state and the whole grammar."""
+    return " ".join(message.partition("<state>")[0].split())[:400]
