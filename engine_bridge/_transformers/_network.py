@@ -47,7 +47,7 @@ class Network:
         # LongRoPE picks its frequencies by the longest sequence of each call.
         if "longrope" in str(getattr(config, "rope_parameters", "")):
             return False
-        if self.model._is_stateful or not model._supports_default_dynamic_cache():
+        if getattr(model, "_is_stateful", False) or not model._supports_default_dynamic_cache():
             return False
         return {type(layer).__name__ for layer in self.new_cache().layers} <= _ATTENTION_LAYERS
 
