@@ -69,7 +69,7 @@ class AsyncSession:
         self._pin = pin
         self._id = new_id()
         self._turn: OpenTurn | None = None
-        self._release: weakref.finalize[[str], Self] | None = None
+        self._release: weakref.finalize[[str], AsyncSession] | None = None
         self._used: Runtime | None = None
 
     def generate(

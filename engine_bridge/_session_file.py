@@ -2,13 +2,13 @@
 
 import dataclasses
 import os
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from promptwire.engine_bridge._transcript import Transcript, Turn
 from promptwire.inputs import InputError, Limits
+from promptwire.inputs._atomic import replace_file
 from promptwire.inputs._input_checks import checked_inputs
 from promptwire.inputs._json import decode, dump, encode, parse
 from promptwire.inputs._values import (
@@ -53,24 +53,7 @@ def save_transcript(
         "turns": encode(turns, "turns", limits),
         "chat": None if context.chat is None else context.chat.to_json(),
     }
-    _replace(Path(path).resolve(), dump(document) + "\n")
-
-
-def _replace(path: Path, text: str) -> None:
-    """Write a file whole or not at all, so that a full disk cannot spoil an earlier save."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.part")
-    try:
-        with partial.open("x", encoding="utf-8") as file:
-            if path.exists():
-                partial.chmod(path.stat().st_mode)
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from error
-    finally:
-        partial.unlink(missing_ok=True)
+    replace_file(Path(path), dump(document) + "\n")
 
 
 def load_transcript(

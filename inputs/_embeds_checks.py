@@ -17,7 +17,9 @@ def check_embeds(value: object, place: str, limits: Limits, *, copy: bool) -> Te
     if is_tensor(value) and (value.layout != torch.strided or value.is_nested or value.is_meta):
         raise InputError(f"{place} must be a dense tensor with values, not sparse, nested or meta")
     _check_shape(tuple(value.shape), place, limits)
-    if not (value.is_floating_point() if is_tensor(value) else value.dtype.kind == "f"):
+    if not (
+        value.is_floating_point() if isinstance(value, torch.Tensor) else value.dtype.kind == "f"
+    ):
         raise InputError(f"{place} must have a float dtype, not {value.dtype}")
 
     if is_tensor(value):

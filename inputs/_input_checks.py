@@ -100,7 +100,7 @@ def _side(
     for key in sorted(types[kind].__required_keys__):
         if given.get(key) is None:
             raise InputError(f"{at(place, key)} is missing; {kind} inputs need it")
-    side = {
+    side: dict[str, Any] = {
         key: _field(kind, key, item, at(place, key), limits, copy)
         for key, item in given.items()
         if item is not None

@@ -87,8 +87,9 @@ class EncoderDecoderInputs(TypedDict):
     decoder: DecoderInputs
 
 
-SingletonInputs: TypeAlias = DecoderOnlyInputs | MultiModalEncDecInputs
-ProcessorInputs: TypeAlias = DecoderOnlyInputs | EncoderDecoderInputs
+# Spelt out, because mypy does not narrow by `in` through an alias inside a union.
+SingletonInputs: TypeAlias = TokenInputs | EmbedsInputs | MultiModalInputs | MultiModalEncDecInputs
+ProcessorInputs: TypeAlias = TokenInputs | EmbedsInputs | MultiModalInputs | EncoderDecoderInputs
 
 
 def decoder_side(inputs: ProcessorInputs) -> DecoderOnlyInputs:

@@ -90,11 +90,25 @@ class ChatPrompt(_PromptOptions):
     trust_content: NotRequired[bool | None]
 
 
+# Spelt out, because mypy does not narrow by `in` through an alias inside a union.
 DecoderOnlyPrompt: TypeAlias = str | TextPrompt | list[int] | TokensPrompt | EmbedsPrompt
 SingletonPrompt: TypeAlias = DecoderOnlyPrompt
-EncoderDecoderPrompt: TypeAlias = EncoderPrompt | ExplicitEncoderDecoderPrompt
-PromptType: TypeAlias = DecoderOnlyPrompt | EncoderDecoderPrompt
-Prompt: TypeAlias = PromptType | DataPrompt | ChatPrompt
+EncoderDecoderPrompt: TypeAlias = (
+    str | TextPrompt | list[int] | TokensPrompt | ExplicitEncoderDecoderPrompt
+)
+PromptType: TypeAlias = (
+    str | TextPrompt | list[int] | TokensPrompt | EmbedsPrompt | ExplicitEncoderDecoderPrompt
+)
+Prompt: TypeAlias = (
+    str
+    | TextPrompt
+    | list[int]
+    | TokensPrompt
+    | EmbedsPrompt
+    | ExplicitEncoderDecoderPrompt
+    | DataPrompt
+    | ChatPrompt
+)
 
 
 @dataclass
