@@ -1,0 +1,227 @@
+"""The text that a session appends for new messages.
+
+The template renders the whole chat with an anchor in place of the last reply. What follows the
+anchor is what it puts after that reply, whatever it does to the history before it.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+from promptwire.inputs._errors import InputError
+from promptwire.inputs._values import at
+from promptwire.preprocess._chat._dialect import Dialect
+from promptwire.preprocess._chat._endings import Ending
+from promptwire.preprocess._chat._replies import ReplyParser
+from promptwire.preprocess._chat._seam import last_control, remainder
+from promptwire.preprocess._chat._shapes import anchored
+from promptwire.preprocess._chat._state import ChatState, Reply
+from promptwire.preprocess._chat._template import (
+    ANCHOR,
+    Message,
+    Options,
+    after_anchor,
+    with_arguments,
+)
+
+_STAND_IN = "..."
+_SHOWN = ANCHOR[::-1]
+_UNKNOWN_ID = ANCHOR[2:11]
+_UNKNOWN_NAME = f"tool_{ANCHOR[2:11]}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunk:
+    """New messages, fitted to the template, and how to render them."""
+
+    messages: list[Message]
+    options: Options
+    generation: bool
+    unfinished: bool
+    """The text stops inside the last message."""
+    trusted: bool
+    place: str
+
+
+def write_whole(dialect: Dialect, chunk: Chunk) -> str:
+    """The masked text of a chunk that has no chat before it."""
+    if chunk.unfinished:
+        return dialect.write_unfinished(chunk.messages, chunk.options, trusted=chunk.trusted)
+    return dialect.write(
+        chunk.messages, chunk.options, generation=chunk.generation, trusted=chunk.trusted
+    )
+
+
+def continue_chat(
+    dialect: Dialect, parser: ReplyParser, state: ChatState, chunk: Chunk
+) -> tuple[str, tuple[Message, ...]]:
+    """The masked text to append, and the messages before the chunk's, with any new stand-in."""
+    if state.reply is None:
+        return _after_message(dialect, state, chunk), state.messages
+
+    shapes, endings, reply = dialect.shapes, dialect.endings, state.reply
+    role = chunk.messages[0]["role"]
+    if role != "tool" and last_control(dialect, reply) not in endings.stops - endings.answer.stops:
+        history = [*state.messages, shapes.message("assistant", ANCHOR)]
+        after, ending = _after_anchor(dialect, state, history, chunk), endings.answer
+        stand_in = shapes.message("assistant", _STAND_IN)
+    else:
+        calls = _calls(parser, state, reply, chunk.messages)
+        after, ending, stand_in = _after_calls(dialect, state, calls, chunk)
+    return remainder(dialect, reply, after, ending, role), (*state.messages, stand_in)
+
+
+def held_back(dialect: Dialect, messages: Sequence[Message], options: Options) -> str:
+    """The end of a chat's rendering that would be wrong once another message follows."""
+    history, written = _anchor_last(dialect, messages, options)
+    last = messages[-1]
+    roles = ["user"] if last["role"] in ("assistant", "system", "developer") else [last["role"]]
+    followers = [[last if role == "tool" else dialect.shapes.message(role, "a")] for role in roles]
+    if last["role"] != "assistant":
+        followers.append([])
+    kept = written or ""
+    for following in followers:
+        after = after_anchor(
+            dialect.template.probe([*history, *following], options, generation=True)
+        )
+        if after is not None:
+            kept = dialect.endings.shared(kept, after)
+    return (written or "")[len(kept) :]
+
+
+def _after_message(dialect: Dialect, state: ChatState, chunk: Chunk) -> str:
+    """The text that follows a message which the template itself wrote."""
+    history, written = _anchor_last(dialect, state.messages, state.options)
+    after = _after_anchor(dialect, state, history, chunk)
+    written = (written or "").removesuffix(state.held)
+    if not after.startswith(written):
+        raise InputError(
+            f"the chat template ends a {history[-1]['role']} message with {written!r} when it is "
+            f"the last, but not when a {chunk.messages[0]['role']} message follows; send both in "
+            "one chunk"
+        )
+    return after[len(written) :]
+
+
+def _anchor_last(
+    dialect: Dialect, messages: Sequence[Message], options: Options
+) -> tuple[list[Message], str | None]:
+    """The chat with an anchor as late as can be, and the text that follows the anchor."""
+    last = messages[-1]
+    candidates = [anchored(last)]
+    if last.get("tool_calls"):
+        candidates.insert(0, with_arguments(last, lambda _: {"value": ANCHOR}))
+    for candidate in candidates:
+        history = [*messages[:-1], candidate]
+        written = after_anchor(dialect.template.probe(history, options, generation=False))
+        if written is not None:
+            break
+    return history, written
+
+
+def _after_calls(
+    dialect: Dialect, state: ChatState, calls: list[tuple[str, str]], chunk: Chunk
+) -> tuple[str, Ending, Message]:
+    """The text after a reply that called tools, how such a turn ends, and its stand-in."""
+    shapes, endings = dialect.shapes, dialect.endings
+    history = [*state.messages, shapes.calling(calls, "", ANCHOR)]
+    last = after_anchor(dialect.template.probe(history, chunk.options, generation=False))
+    if last is None:
+        # The template does not print calls, so to it this is an answer like any other.
+        history[-1] = shapes.calling(calls, ANCHOR, _STAND_IN)
+        after, ending = _after_anchor(dialect, state, history, chunk), endings.answer
+        stand_in = shapes.calling(calls, _STAND_IN, _STAND_IN)
+    else:
+        after, ending = _after_anchor(dialect, state, history, chunk), endings.call
+        after = after[endings.call_end(last, after) :]
+        stand_in = shapes.calling(calls, "", _STAND_IN)
+    for unknown, key in ((_UNKNOWN_NAME, "name"), (_UNKNOWN_ID, "tool_call_id")):
+        if unknown in after:
+            raise InputError(
+                f"the chat template prints the {key} of each tool result, and the reply does not "
+                f"tell it; give {key!r} in each tool message of {at(chunk.place, 'messages')}"
+            )
+    return after, ending, stand_in
+
+
+def _calls(
+    parser: ReplyParser, state: ChatState, reply: Reply, messages: list[Message]
+) -> list[tuple[str, str]]:
+    """The id and name of the call that each of the leading tool messages answers."""
+    parsed = (parser.parse_turn(reply, state.tools) or {}).get("tool_calls", [])
+    made = [(call["id"], call["function"]["name"]) for call in parsed]
+    calls = []
+    for i, message in enumerate(messages):
+        if message["role"] != "tool":
+            break
+        made_id, made_name = made[i] if i < len(made) else (_UNKNOWN_ID, _UNKNOWN_NAME)
+        call_id = str(message.get("tool_call_id") or made_id)
+        if len({name for _, name in made}) > 1 and call_id != made_id:
+            # With an id of the caller's own, the order of the results is no proof of the tool.
+            made_name = _UNKNOWN_NAME
+        calls.append((call_id, str(message.get("name") or dict(made).get(call_id, made_name))))
+    # Calls that are not answered yet may be in a later chunk.
+    answered = {call_id for call_id, _ in calls}
+    if answered <= dict(made).keys():
+        calls += [call for call in made if call[0] not in answered]
+    return calls or [(_UNKNOWN_ID, _UNKNOWN_NAME)]
+
+
+def _after_anchor(dialect: Dialect, state: ChatState, history: list[Message], chunk: Chunk) -> str:
+    """The masked text of the chunk, from the anchor in the last message of `history`."""
+
+    def cut(text: str) -> str:
+        if (after := after_anchor(text)) is None:
+            raise InputError(
+                f"the chat template leaves out the last {history[-1]['role']} message once "
+                f"{at(chunk.place, 'messages')} follows it, so a session cannot go on from there"
+            )
+        return after
+
+    if not chunk.trusted and history[-1].get("tool_calls"):
+        # A call's id and name may be a tool message's own, and are printed with its result.
+        calls = dialect.controls.mask(history[-1]["tool_calls"])
+        if dialect.controls.find(str(history[-1]["tool_calls"])):
+            history = [*history[:-1], {**history[-1], "tool_calls": calls}]
+    messages, options = [*history, *chunk.messages], chunk.options
+    if chunk.unfinished:
+        after = dialect.write_unfinished(messages, options, trusted=chunk.trusted, cut=cut)
+    else:
+        after = dialect.write(
+            messages, options, generation=chunk.generation, trusted=chunk.trusted, cut=cut
+        )
+    if options != state.options:
+        _check_history_is_kept(dialect, state.options, messages, chunk)
+    if any(message["role"] != "user" for message in chunk.messages):
+        _check_all_are_shown(dialect, history, chunk)
+    return after
+
+
+def _check_history_is_kept(
+    dialect: Dialect, earlier: Options, messages: list[Message], chunk: Chunk
+) -> None:
+    before = [
+        dialect.template.render(messages, options, generation=False).rpartition(ANCHOR)[0]
+        for options in (earlier, chunk.options)
+    ]
+    if before[0] != before[1]:
+        key = "tools" if earlier.tools != chunk.options.tools else "chat_template_kwargs"
+        raise InputError(
+            f"{at(chunk.place, key)} would change text that is already in the session, which "
+            "only appends; give it with the first turn"
+        )
+
+
+def _check_all_are_shown(dialect: Dialect, history: list[Message], chunk: Chunk) -> None:
+    marked = {
+        i: anchored(message, f"{_SHOWN}{i}x")
+        for i, message in enumerate(chunk.messages)
+        if message.get("content")
+    }
+    messages = [*history, *(marked.get(i, message) for i, message in enumerate(chunk.messages))]
+    after = after_anchor(dialect.template.render(messages, chunk.options, generation=False)) or ""
+    for i, message in marked.items():
+        if f"{_SHOWN}{i}x" not in after:
+            raise InputError(
+                f"the chat template leaves out {at(chunk.place, 'messages')}[{i}], a "
+                f"{message['role']} message, or moves it before text that is already in the session"
+            )
