@@ -1,0 +1,24 @@
+"""All that the vLLM engine can do. An open engine declares the part that fits its model."""
+
+from promptwire.engine_bridge._protocol import Capabilities
+
+CAPABILITIES = Capabilities(
+    name="vllm",
+    features=frozenset(
+        {
+            "embeds",
+            "mixed_embeds",
+            "encoder_decoder",
+            "image",
+            "audio",
+            "video",
+            "cache_salt",
+            "cached_tokens",
+            "score",
+            "embed",
+            "pin",
+        }
+    ),
+    max_logprobs=20,
+    processes_media=True,
+)

@@ -1,0 +1,168 @@
+"""The engine: requests to a running `AsyncLLM`, and its end."""
+
+import asyncio
+import atexit
+import dataclasses
+import weakref
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing, contextmanager
+
+import torch
+from vllm.lora.request import LoRARequest
+from vllm.outputs import RequestOutput
+from vllm.sampling_params import SamplingParams
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from promptwire.engine_bridge._protocol import Capabilities, EngineOutput, EngineRequest
+from promptwire.engine_bridge._setup import EngineSetup
+from promptwire.engine_bridge._vllm.adapters import Adapters
+from promptwire.engine_bridge._vllm.capabilities import CAPABILITIES
+from promptwire.engine_bridge._vllm.embedding_table import EmbeddingTable
+from promptwire.engine_bridge._vllm.failures import engine_died, translated
+from promptwire.engine_bridge._vllm.outputs import engine_output
+from promptwire.engine_bridge._vllm.pinning import PinnedSessions
+from promptwire.engine_bridge._vllm.prompts import PromptBuilder
+from promptwire.engine_bridge._vllm.sampling import sampling_params
+from promptwire.engine_bridge._vllm.scoring import score_pairs
+from promptwire.inputs import EngineError, PromptwireError, TokenInputs
+
+
+class VllmEngine:
+    """An `Engine` over an `AsyncLLM`, which it owns. It is built off the loop, then connected."""
+
+    def __init__(self, llm: AsyncLLM, setup: EngineSetup) -> None:
+        model, config = setup.preprocessor.model, llm.model_config
+        self.llm = llm
+        self.capabilities = _capabilities(llm)
+        self._vocab_size = config.get_vocab_size()
+        special_ids = setup.preprocessor.tokenizer.all_special_ids
+        self._prompts = PromptBuilder(config, llm.renderer, special_ids)
+        self._pinned = PinnedSessions(llm, self._prompts)
+        self._adapters = Adapters(llm, model)
+        self._table = EmbeddingTable(model, config.dtype, setup.options)
+        self._closing: asyncio.Future[None] | None = None
+        # Registered last, so that it runs before multiprocessing waits for vLLM's processes.
+        self.shut_down = weakref.finalize(self, llm.shutdown)
+        atexit.register(self.shut_down)
+
+    async def connect(self) -> None:
+        """Make the one call to the engine process that a request would otherwise wait for."""
+        try:
+            with self._our_errors():
+                await self.llm.get_supported_tasks()
+        except BaseException:
+            await self.aclose()
+            raise
+
+    async def generate(self, request: EngineRequest) -> AsyncGenerator[EngineOutput, None]:
+        with self._our_errors():
+            params = sampling_params(request, self._vocab_size)
+            if params.structured_outputs is not None:
+                await asyncio.to_thread(self._check_grammar, params)
+            name = request.params.lora_adapter
+            adapter = None if name is None else await self._adapters.request(name)
+            if request.pin and request.session_id is not None:
+                outputs = self._pinned.turn(request.session_id, request, params, adapter)
+            else:
+                outputs = self._unpinned(request, params, adapter)
+            first, finished = True, False
+            try:
+                async with aclosing(outputs):
+                    async for output in outputs:
+                        delta = engine_output(output, request, first=first)
+                        first, finished = False, delta.finish_reason is not None
+                        yield delta
+            finally:
+                if not finished and self._closing is None:
+                    # vLLM aborts only a request that it had finished submitting.
+                    await self.llm.abort(request.request_id)
+
+    async def score(self, pairs: Sequence[TokenInputs]) -> list[float]:
+        with self._our_errors():
+            return await score_pairs(self.llm, pairs)
+
+    async def embed(self, token_ids: Sequence[int]) -> torch.Tensor:
+        with self._our_errors():
+            return await asyncio.to_thread(self._table.rows, token_ids)
+
+    async def release(self, session_id: str) -> None:
+        if self._closing is None:
+            await self._pinned.release(session_id)
+
+    async def aclose(self) -> None:
+        if self._closing is None:
+            self._closing = asyncio.ensure_future(self._close())
+        await asyncio.shield(self._closing)
+
+    async def _close(self) -> None:
+        try:
+            await self._pinned.release_all()
+        finally:
+            # vLLM's shutdown cancels the task that would have told the open requests. The second
+            # call is for those that were being prepared during the first.
+            self.llm.output_processor.propagate_error(EngineDeadError())
+            await asyncio.to_thread(self.shut_down)
+            self.llm.output_processor.propagate_error(EngineDeadError())
+            atexit.unregister(self.shut_down)
+
+    async def _unpinned(
+        self, request: EngineRequest, params: SamplingParams, adapter: LoRARequest | None
+    ) -> AsyncGenerator[RequestOutput, None]:
+        prompt = await self._prompts.build(request)
+        with self._pinned.beside(request):
+            await self._pinned.make_room()
+            outputs = self.llm.generate(prompt, params, request.request_id, lora_request=adapter)
+            async with aclosing(outputs):
+                async for output in outputs:
+                    yield output
+
+    def _check_grammar(self, params: SamplingParams) -> None:
+        """vLLM would do this on the loop, where the imports of its first time take seconds."""
+        config = self.llm.vllm_config
+        params.verify(
+            config.model_config,
+            config.speculative_config,
+            config.structured_outputs_config,
+            self.llm.renderer.tokenizer,
+        )
+
+    def _check_open(self) -> None:
+        if self._closing is not None:
+            raise EngineError("the vLLM engine is closed")
+        if self.llm.errored:
+            raise engine_died()
+
+    @contextmanager
+    def _our_errors(self) -> Iterator[None]:
+        self._check_open()
+        try:
+            yield
+        except Exception as error:
+            if self._closing is not None:
+                raise EngineError("the vLLM engine was closed during the request") from error
+            if isinstance(error, PromptwireError):
+                raise
+            raise translated(error) from error
+
+
+def _capabilities(llm: AsyncLLM) -> Capabilities:
+    """What vLLM can do with this model and these options."""
+    config, processor = llm.model_config, llm.renderer.mm_processor
+    generates = config.runner_type == "generate"
+    media = processor.info.allowed_mm_limits if processor else {}
+    holds = {
+        "embeds": config.enable_prompt_embeds,
+        "mixed_embeds": config.enable_prompt_embeds,
+        "encoder_decoder": config.is_encoder_decoder,
+        "cached_tokens": llm.vllm_config.cache_config.enable_prefix_caching,
+        "score": not generates,
+        "pin": generates and not config.is_encoder_decoder,
+        **{modality: media.get(modality, 0) > 0 for modality in ("image", "audio", "video")},
+    }
+    return dataclasses.replace(
+        CAPABILITIES,
+        features=frozenset(name for name in CAPABILITIES.features if holds.get(name, True)),
+        max_model_len=config.max_model_len,
+        max_logprobs=None if config.max_logprobs == -1 else config.max_logprobs,
+    )
