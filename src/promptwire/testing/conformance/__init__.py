@@ -1,0 +1,43 @@
+"""The tests that every engine must pass, for people who write one.
+
+Subclass a suite in a pytest file, and give it a `bridge` fixture on your engine, in float32:
+
+    @pytest.fixture(scope="module")
+    def bridge():
+        with Bridge("HuggingFaceTB/SmolLM2-135M-Instruct", engine=MyEngine()) as bridge:
+            yield bridge
+
+    class TestMyEngine(EngineConformance):
+        pass
+
+What the engine declares is checked against transformers, and what it does not declare must be
+refused. `EngineConformance` is for a decoder-only text model; the other suites are each for the
+kind of model that they name.
+"""
+
+from promptwire.inputs._extras import needs_extra
+
+with needs_extra("testing", "The conformance suite"):
+    import pytest
+
+pytest.register_assert_rewrite(__name__)
+
+from promptwire.testing.conformance._encoders import (  # noqa: E402
+    EncoderDecoderConformance,
+    ScoreConformance,
+)
+from promptwire.testing.conformance._lora import save_lora_adapter  # noqa: E402
+from promptwire.testing.conformance._media import (  # noqa: E402
+    SpeechConformance,
+    VisionConformance,
+)
+from promptwire.testing.conformance._text import EngineConformance  # noqa: E402
+
+__all__ = [
+    "EncoderDecoderConformance",
+    "EngineConformance",
+    "ScoreConformance",
+    "SpeechConformance",
+    "VisionConformance",
+    "save_lora_adapter",
+]

@@ -1,0 +1,66 @@
+"""What each sampling parameter means, written out plainly."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+
+from promptwire.inputs import SamplingParams
+from promptwire.testing.conformance._reference import Reference
+
+
+def adjusted(
+    logits: torch.Tensor,
+    params: SamplingParams,
+    prompt: Sequence[int],
+    reply: Sequence[int],
+    reference: Reference,
+) -> torch.Tensor:
+    """The scores at each step of a reply, after the biases, bans and penalties."""
+    scores = logits.clone()
+    banned = [
+        reference.encode(space + word, first=False)
+        for word in params.bad_words
+        for space in ("", " ")
+    ]
+    stops = {*params.stop_token_ids, *(() if params.ignore_eos else reference.end_ids)}
+    for step, row in enumerate(scores):
+        before = list(reply[:step])
+        for token, bias in params.logit_bias.items():
+            row[token] += bias
+        for *start, last in banned:
+            if not start or before[-len(start) :] == start:
+                row[last] = -torch.inf
+        if step < params.min_tokens:
+            row[list(stops)] = -torch.inf
+        for token in {*prompt, *before}:
+            row[token] *= params.repetition_penalty ** (-1 if row[token] > 0 else 1)
+        for token, count in Counter(before).items():
+            row[token] -= params.presence_penalty + count * params.frequency_penalty
+    return scores
+
+
+def distribution(scores: torch.Tensor, params: SamplingParams, slack: float = 0) -> torch.Tensor:
+    """What each step samples from. `slack` also keeps the ids that rounding could let through."""
+    scores = scores.double()
+    best = scores.max(-1, keepdim=True).values
+    chances = (scores / params.temperature).softmax(-1)
+    chances[((scores - best + slack) / params.temperature).exp() < params.min_p] = 0
+    if params.top_k:
+        chances[scores + slack < scores.topk(params.top_k).values[:, -1:]] = 0
+    if params.top_p < 1:
+        ranked, order = (chances / chances.sum(-1, keepdim=True)).sort(descending=True)
+        covered = ranked.cumsum(-1) - ranked >= params.top_p + slack
+        chances[covered.scatter(-1, order, covered)] = 0
+    return chances / chances.sum(-1, keepdim=True)
+
+
+def deviation(chances: torch.Tensor, sampled: Sequence[int]) -> float:
+    """How many standard deviations likelier the sampled ids are than ids drawn from `chances`."""
+    logs = chances.clamp_min(1e-300).log()
+    mean = (chances * logs).sum(-1)
+    variance = (chances * (logs - mean[:, None]) ** 2).sum()
+    observed = logs[range(len(sampled)), sampled]
+    # An id at the edge of a cut-off has no chance here only through rounding.
+    counted = chances[range(len(sampled)), sampled] > 0
+    return float((observed - mean)[counted].sum() / variance.sqrt().clamp_min(1e-6))

@@ -1,0 +1,71 @@
+"""What the suites share: the reference, and how a reply is held against it."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar
+
+import pytest
+import torch
+
+from promptwire.engine_bridge import Bridge, Result
+from promptwire.inputs import SamplingParams, UnsupportedError
+from promptwire.testing.conformance._reference import Reference, load_reference
+
+PROMPT = "The capital of France is"
+
+
+def declares(bridge: Bridge, *names: str) -> bool:
+    """Whether the engine declares all of these features and parameters."""
+    return {*bridge.capabilities.features, *bridge.capabilities.parameters}.issuperset(names)
+
+
+def refused_unless_declared(bridge: Bridge, *names: str) -> AbstractContextManager[object]:
+    """The block must pass if the engine declares all of these, and be refused if it does not."""
+    return nullcontext() if declares(bridge, *names) else pytest.raises(UnsupportedError)
+
+
+def greedy(bridge: Bridge, max_tokens: int = 6, **fields: Any) -> SamplingParams:
+    """Greedy parameters, with logprobs where the engine has them."""
+    defaults = {"temperature": 0, "logprobs": 0 if declares(bridge, "logprobs") else None}
+    return SamplingParams(max_tokens=max_tokens, **defaults | fields)
+
+
+class Suite:
+    """The base of every suite. It needs a `bridge` fixture, on the engine under test."""
+
+    tolerance: ClassVar[float] = 1e-3
+    """How far a logprob may be from transformers'."""
+    reference_model: ClassVar[str | None] = None
+    """The name or folder of the reference, if it is not the bridge's own model."""
+    _auto_class: ClassVar[str] = "AutoModelForCausalLM"
+
+    @pytest.fixture
+    def reference(self, bridge: Bridge) -> Reference:
+        name = self.reference_model or bridge.preprocessor.model.name
+        return load_reference(name, self._auto_class)
+
+    def assert_close(self, actual: Any, expected: Any) -> None:
+        assert actual == pytest.approx(expected, abs=self.tolerance)
+
+    def assert_greedy(
+        self, result: Result, logits: torch.Tensor, scores: torch.Tensor | None = None
+    ) -> None:
+        """Each id is the best by `scores`, and each logprob is the raw one of `logits`."""
+        scores = logits if scores is None else scores
+        ids = result.token_ids
+        assert len(ids) == len(logits) > 0
+        behind = scores.max(-1).values - picked(scores, ids)
+        assert behind.max() <= 2 * self.tolerance, (
+            f"the reply is {ids}, but at each step the best id was {scores.argmax(-1).tolist()}"
+        )
+        if result.logprobs is not None:
+            self.assert_close(result.logprobs, picked(logits.log_softmax(-1), ids).tolist())
+
+    def assert_continues(self, result: Result, prompt: list[int], reference: Reference) -> None:
+        """The result is the model's greedy reply to these ids."""
+        self.assert_greedy(result, *reference.logits(prompt, [result.token_ids]))
+
+
+def picked(rows: torch.Tensor, ids: Sequence[int]) -> torch.Tensor:
+    """Each row's entry for its id."""
+    return rows[range(len(ids)), list(ids)]
