@@ -3,8 +3,8 @@
 Checks, `n`, text, stop strings and sessions are the bridge's work, so an engine has none of them.
 """
 
-from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeAlias, runtime_checkable
 
 from promptwire.inputs import ProcessorInputs, SamplingParams, TokenInputs
@@ -66,6 +66,8 @@ class Capabilities:
     """The largest `logprobs` or `prompt_logprobs` that it takes."""
     processes_media: bool = False
     """It works from `mm_data` and the unexpanded ids, so `mm_kwargs` may be left out."""
+    refusals: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+    """Why it lacks a feature, a parameter or an extra argument, by name. Errors quote this."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,10 +12,16 @@ from promptwire.engine_bridge._protocol import Engine, SessionEngine
 from promptwire.engine_bridge._reply import join_deltas
 from promptwire.engine_bridge._results import Delta, Output, Result
 from promptwire.engine_bridge._stream import Stream, engine_error, too_late
-from promptwire.inputs import EngineError, PromptwireError, UnsupportedError
+from promptwire.inputs import (
+    EngineError,
+    InputError,
+    PromptwireError,
+    SamplingParams,
+    UnsupportedError,
+)
 from promptwire.inputs._processed import decoder_side, ids_of, prompt_side
 from promptwire.preprocess._context import Context, extend
-from promptwire.preprocess._pipeline import Pipeline
+from promptwire.preprocess._pipeline import Pipeline, Prepared
 
 CLOSED = "the bridge is closed"
 
@@ -50,7 +56,8 @@ class Runtime:
             truncate=call.truncate,
             pixels=self.pixels,
         )
-        return self._planner.plan(prepared, prepared.inputs, call.params, place=call.place)
+        params = _params_for(prepared, call)
+        return self._planner.plan(prepared, prepared.inputs, params, place=call.place)
 
     def plan_turn(
         self, call: Call, context: Context, session_id: str, *, pin: bool
@@ -72,9 +79,12 @@ class Runtime:
             pixels=self.pixels,
         )
         assert context.inputs is not None
-        plan = self._planner.plan(
-            prepared, context.inputs, call.params, session_id=session_id, pin=pin
-        )
+        params = _params_for(prepared, call)
+        if params.n > 1:
+            raise InputError(f"n is {params.n}, but a turn has one reply; use session.fork()")
+        if prepared.is_chat and (params.max_tokens == 0) != (call.params.max_tokens == 0):
+            raise InputError("in a session, max_tokens=0 goes in the turn's SamplingParams alone")
+        plan = self._planner.plan(prepared, context.inputs, params, session_id=session_id, pin=pin)
         if context.chat is not None:
             plan = dataclasses.replace(plan, tools=context.chat.tools)
         return plan, context
@@ -187,3 +197,9 @@ class Runtime:
             ids_of(decoder_side(plan.inputs)), output.token_ids, output.text, tools=plan.tools
         )
         return dataclasses.replace(output, message=message)
+
+
+def _params_for(prepared: Prepared, call: Call) -> SamplingParams:
+    """The call's parameters, with any that a data prompt's own data sets."""
+    plugin = prepared.plugin
+    return call.params if plugin is None else plugin.sampling_params(call.params)

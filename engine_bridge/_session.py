@@ -171,7 +171,7 @@ class AsyncSession:
                         turn.add(delta)
                         if delta.finish_reason is not None:
                             self._commit(turn)
-                        yield _as_asked(delta, call.params)
+                        yield _as_asked(delta, turn.plan.params)
         finally:
             try:
                 await calls.aclose()
@@ -185,15 +185,13 @@ class AsyncSession:
             async for delta in turn.stream:
                 turn.add(delta)
             turn.is_working = True
-            deltas = [_as_asked(delta, call.params) for delta in turn.deltas]
+            deltas = [_as_asked(delta, turn.plan.params) for delta in turn.deltas]
             result = await turn.runtime.result(turn.plan, deltas)
             self._commit(turn)
         return result
 
     @asynccontextmanager
     async def _open_turn(self, call: Call) -> AsyncIterator[OpenTurn]:
-        if call.params.n > 1:
-            raise InputError(f"n is {call.params.n}, but a turn has one reply; use session.fork()")
         earlier = self._turn
         if earlier is not None and earlier.is_busy:
             raise InputError("this session is in the middle of a turn; await it, or use fork()")

@@ -27,10 +27,17 @@ _PHRASES: dict[Feature, str] = {
 
 def require(capabilities: Capabilities, feature: Feature) -> None:
     if feature not in capabilities.features:
-        raise UnsupportedError(
-            f"the {capabilities.name} engine cannot {_PHRASES[feature]} with this model and "
-            "these options; bridge.capabilities lists what it can do"
-        )
+        raise _refusal(capabilities, feature, _PHRASES[feature])
+
+
+def _refusal(
+    capabilities: Capabilities,
+    name: str,
+    action: str,
+    advice: str = "bridge.capabilities lists what it can do with this model",
+) -> UnsupportedError:
+    reason = capabilities.refusals.get(name, advice)
+    return UnsupportedError(f"the {capabilities.name} engine cannot {action}; {reason}")
 
 
 def check_support(
@@ -38,21 +45,20 @@ def check_support(
 ) -> None:
     for feature in _features(inputs, params):
         require(capabilities, feature)
-    engine = f"the {capabilities.name} engine"
-    if refused := (ENGINE_PARAMETERS - capabilities.parameters).intersection(
-        changed_fields(params)
+    if refused := sorted(
+        (ENGINE_PARAMETERS - capabilities.parameters).intersection(changed_fields(params))
     ):
-        raise UnsupportedError(f"{engine} cannot apply {', '.join(sorted(refused))}")
+        raise _refusal(capabilities, refused[0], f"apply {', '.join(refused)}")
     for key in params.extra_args:
         if key not in capabilities.extra_args:
-            raise UnsupportedError(
-                f"{engine} does not know extra_args[{key!r}]; "
-                f"{suggestion(key, capabilities.extra_args)}"
-            )
+            advice = suggestion(key, capabilities.extra_args)
+            raise _refusal(capabilities, key, f"apply extra_args[{key!r}]", advice)
     most = capabilities.max_logprobs
     for name, count in (("logprobs", params.logprobs), ("prompt_logprobs", params.prompt_logprobs)):
         if most is not None and count is not None and count > most:
-            raise UnsupportedError(f"{name} is {count}, but {engine} gives at most {most}")
+            raise UnsupportedError(
+                f"{name} is {count}, but the {capabilities.name} engine gives at most {most}"
+            )
 
 
 def _features(inputs: ProcessorInputs, params: SamplingParams) -> Iterator[Feature]:

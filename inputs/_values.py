@@ -38,7 +38,7 @@ def suggestion(name: object, known: Iterable[str]) -> str:
     names = sorted(known)
     if isinstance(name, str) and (near := difflib.get_close_matches(name[:100], names, n=1)):
         return f"did you mean {near[0]!r}?"
-    return f"the known ones are {', '.join(names)}" if names else "there are none"
+    return f"the known ones are {', '.join(names)}" if names else "none is known"
 
 
 def check_keys(
