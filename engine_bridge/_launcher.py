@@ -1,7 +1,6 @@
 """Starts a bridge's preprocessor and engine once, and closes them once."""
 
 import asyncio
-import os
 import threading
 from typing import Any, cast
 
@@ -90,10 +89,9 @@ class Launcher:
 
     async def _start(self) -> Runtime:
         preprocessor = await asyncio.to_thread(self.preprocessor)
-        is_loaded = not isinstance(self._model, str | os.PathLike | InputPreprocessor)
         setup = EngineSetup(
             preprocessor=preprocessor,
-            loaded_model=cast(Any, self._model) if is_loaded else None,
+            loaded_model=pipeline_of(preprocessor).loaded_model,
             dtype=self._dtype,
             device=self._device,
             options=self._engine_options,
