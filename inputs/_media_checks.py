@@ -1,8 +1,8 @@
 """The shape of a prompt's media, uuids and processor options. No item is opened here."""
 
 import numbers
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, Final, cast
 
 from promptwire.inputs._copying import copy_tree
 from promptwire.inputs._errors import InputError
@@ -10,8 +10,10 @@ from promptwire.inputs._lazy import is_array, is_image, is_tensor
 from promptwire.inputs._limits import Limits
 from promptwire.inputs._values import at, check_keys, check_list, check_mapping, check_name
 
-MODALITIES = ("image", "audio", "video")
+MODALITIES: Final = ("image", "audio", "video")
 MEDIA_KEYS = frozenset({"multi_modal_data", "multi_modal_uuids", "mm_processor_kwargs"})
+
+_BATCH_AXES = {"image": 4, "video": 5}
 
 
 def check_media(
@@ -32,7 +34,7 @@ def check_media(
         if value is None:
             items: list[object] = [None] * len(uuids.get(modality, ()))
         else:
-            items = _items(modality, value)
+            items = split_items(modality, value)
         if items:
             data[modality] = items
 
@@ -86,7 +88,11 @@ def _uuids(value: object, place: str) -> list[str | None]:
     ]
 
 
-def _items(modality: str, value: object) -> list[object]:
+def split_items(modality: str, value: object) -> list[object]:
+    """A new list of the items in a value that is one item or several."""
+    is_batch = (is_array(value) or is_tensor(value)) and value.ndim == _BATCH_AXES.get(modality)
+    if is_batch:
+        return list(cast(Iterable[object], value))
     if not isinstance(value, list | tuple):
         return [value]
     if modality == "audio":

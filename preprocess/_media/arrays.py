@@ -1,0 +1,18 @@
+"""NumPy's view of the arrays and tensors that callers give."""
+
+import numpy as np
+
+from promptwire.inputs._errors import InputError
+from promptwire.inputs._lazy import Array, Tensor, is_tensor
+
+
+def as_array(value: Array | Tensor, place: str) -> Array:
+    """A plain array, which may share the value's memory."""
+    if not is_tensor(value):
+        return np.asarray(value)
+    try:
+        # NumPy has no bfloat16 and no 8-bit floats.
+        narrow = value.is_floating_point() and value.element_size() < 4
+        return (value.float() if narrow else value).numpy(force=True)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f"{place} cannot be read: {error}") from error

@@ -1,0 +1,153 @@
+"""Any clip to mono float32 samples at the model's rate."""
+
+import io
+import numbers
+from collections.abc import Sized
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from promptwire.inputs._errors import InputError
+from promptwire.inputs._extras import needs_extra
+from promptwire.inputs._lazy import Array, is_array, is_tensor
+from promptwire.inputs._values import check_float, describe
+from promptwire.preprocess._media.arrays import as_array
+from promptwire.preprocess._media.files import FileReader, is_file
+
+Clip: TypeAlias = tuple[Array, int]
+
+_MAX_CHANNELS = 8
+_RATES = (1_000, 768_000)
+# Floats may overshoot 1, but ones this large are integer samples that were never scaled.
+_MAX_PEAK = 100.0
+_BLOCK_SAMPLES = 2**20
+
+
+def is_bare(item: object) -> bool:
+    """Whether the item is samples with no rate."""
+    if isinstance(item, list | tuple):
+        return len(item) != 2 or isinstance(item[0], Sized) == isinstance(item[1], Sized)
+    return is_array(item) or is_tensor(item)
+
+
+@dataclass(frozen=True)
+class AudioDecoder:
+    files: FileReader
+    rate: int
+    window_seconds: float | None
+    """The processor would drop what comes after this."""
+
+    def decode(self, item: object, place: str) -> Clip:
+        rate: float
+        if is_file(item):
+            samples, rate = self._read(self.files.read(item, place), place)
+        else:
+            given, rate = self._split(item, place)
+            samples = self._mix_down(given, rate, place)
+        if not len(samples):
+            raise InputError(f"{place} has no samples")
+        peak = float(np.abs(samples).max())
+        if not np.isfinite(peak):
+            raise InputError(f"{place} has samples that are NaN or infinite")
+        if peak > _MAX_PEAK:
+            raise InputError(
+                f"{place} has float samples as large as {peak:g}, but they must be in about "
+                "-1..1; scale them, or pass them as int16 or int32"
+            )
+        if rate != self.rate:
+            with needs_extra("audio", "Resampling audio"):
+                import soxr
+            samples = soxr.resample(samples, rate, self.rate)
+            if not len(samples):
+                raise InputError(f"{place} is too short to have a sample at {self.rate} Hz")
+        return np.ascontiguousarray(samples), self.rate
+
+    def _split(self, item: object, place: str) -> tuple[object, float]:
+        if is_bare(item):
+            return item, self.rate
+        if not isinstance(item, list | tuple):
+            raise InputError(
+                f"{place} must be (samples, rate), a path, bytes or a data: URL, "
+                f"not {describe(item)}"
+            )
+        if isinstance(item[0], numbers.Number):
+            raise InputError(f"{place} is (rate, samples), but must be (samples, rate)")
+        return item[0], check_float(item[1], f"the rate of {place}", *_RATES)
+
+    def _mix_down(self, given: object, rate: float, place: str) -> Array:
+        samples = _samples(given, place)
+        if samples.ndim == 2 and samples.shape[0] < samples.shape[1]:
+            samples = samples.T
+        if samples.ndim not in (1, 2) or samples.shape[1:] > (_MAX_CHANNELS,):
+            raise InputError(
+                f"{place} has shape {samples.shape}, but must have one axis of samples "
+                f"and at most one of up to {_MAX_CHANNELS} channels"
+            )
+        if not samples.size:
+            raise InputError(f"{place} has no samples")
+        self._check_length(len(samples), rate, place)
+        return _mono(_scaled(samples, place))
+
+    def _read(self, content: bytes, place: str) -> tuple[Array, float]:
+        with needs_extra("audio", "Reading an audio file"):
+            import soundfile
+        blocks = [np.zeros(0, np.float32)]
+        try:
+            with soundfile.SoundFile(io.BytesIO(content)) as file:
+                rate = check_float(file.samplerate, f"the rate of {place}", *_RATES)
+                # A stream that was written without seeking has no length in its header.
+                if file.frames < 2**62:
+                    self._check_length(file.frames, rate, place)
+                count, step = 0, max(_BLOCK_SAMPLES // file.channels, 1)
+                while len(block := file.read(step, dtype="float32")):
+                    count += len(block)
+                    self._check_length(count, rate, place)
+                    blocks.append(_mono(block))
+        except soundfile.LibsndfileError as error:
+            raise InputError(
+                f"{place} cannot be decoded as WAV, FLAC, OGG or MP3 audio: {error.error_string}"
+            ) from error
+        return np.concatenate(blocks), rate
+
+    def _check_length(self, count: int, rate: float, place: str) -> None:
+        seconds, limit = count / rate, self.files.limits.max_audio_seconds
+        if self.window_seconds is not None and seconds > self.window_seconds:
+            raise InputError(
+                f"{place} is {seconds:g} seconds long, but this model hears "
+                f"{self.window_seconds:g} seconds at a time; split it"
+            )
+        if seconds > limit:
+            raise InputError(
+                f"{place} is {seconds:g} seconds long, but limits.max_audio_seconds is {limit:g}"
+            )
+
+
+def _samples(given: object, place: str) -> Array:
+    if is_array(given) or is_tensor(given):
+        return as_array(given, place)
+    if not isinstance(given, list | tuple):
+        raise InputError(f"the samples of {place} must be an array, not {describe(given)}")
+    try:
+        return np.asarray(given)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"the samples of {place} do not form an array: {error}") from error
+
+
+def _scaled(samples: Array, place: str) -> Array:
+    kind, bits = samples.dtype.kind, 8 * samples.dtype.itemsize
+    if kind == "f":
+        with np.errstate(over="ignore"):
+            return samples.astype(np.float32, copy=False)
+    if kind not in "iu" or bits > 32:
+        raise InputError(
+            f"{place} has {samples.dtype} samples, whose full scale is unknown; "
+            "pass floats in -1..1, int16 or int32"
+        )
+    scaled: Array = samples.astype(np.float32) / 2.0 ** (bits - 1)
+    return scaled - 1 if kind == "u" else scaled
+
+
+def _mono(samples: Array) -> Array:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return samples if samples.ndim == 1 else samples.mean(axis=1)

@@ -1,0 +1,64 @@
+"""A least-recently-used cache that is bounded in bytes."""
+
+import threading
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+_Value = TypeVar("_Value")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MediaCacheStats:
+    """The state of a preprocessor's cache of media items."""
+
+    hits: int
+    """Items of prompts that needed no processing."""
+    misses: int
+    items: int
+    bytes: int
+    max_bytes: int
+
+
+class ByteCache(Generic[_Value]):
+    """Thread-safe. Its values must never be changed."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._entries: OrderedDict[str, tuple[_Value, int]] = OrderedDict()
+        self._bytes = self._hits = self._misses = 0
+        self._lock = threading.Lock()
+
+    def get(self, key: str) -> _Value | None:
+        with self._lock:
+            if key not in self._entries:
+                return None
+            self._entries.move_to_end(key)
+            return self._entries[key][0]
+
+    def put(self, key: str, value: _Value, size: int) -> None:
+        """Keep a value, unless it is larger than the whole cache."""
+        if size > self._max_bytes:
+            return
+        with self._lock:
+            if key in self._entries:
+                self._bytes -= self._entries.pop(key)[1]
+            self._entries[key] = value, size
+            self._bytes += size
+            while self._bytes > self._max_bytes:
+                self._bytes -= self._entries.popitem(last=False)[1][1]
+
+    def count(self, *, hit: bool) -> None:
+        with self._lock:
+            self._hits += hit
+            self._misses += not hit
+
+    def stats(self) -> MediaCacheStats:
+        with self._lock:
+            return MediaCacheStats(
+                hits=self._hits,
+                misses=self._misses,
+                items=len(self._entries),
+                bytes=self._bytes,
+                max_bytes=self._max_bytes,
+            )

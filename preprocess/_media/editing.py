@@ -1,0 +1,137 @@
+"""Cuts and joins multimodal inputs. The arguments are never changed."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from promptwire.inputs._errors import ContextLengthError, InputError
+from promptwire.inputs._processed import MultiModalInputs, PlaceholderRange, TokenInputs
+from promptwire.preprocess._media.expansion import Expander
+from promptwire.preprocess._media.items import Item
+from promptwire.preprocess._media.processor import is_token_types
+
+
+def ordered_ranges(inputs: MultiModalInputs) -> list[PlaceholderRange]:
+    return sorted(span for spans in inputs["mm_placeholders"].values() for span in spans)
+
+
+def truncate(
+    expander: Expander, inputs: MultiModalInputs, keep: Sequence[range]
+) -> MultiModalInputs:
+    """The inputs with only these expanded positions, which must hold every item whole."""
+    ids, unexpanded = inputs["prompt_token_ids"], inputs["unexpanded_token_ids"]
+    positions = [position for span in keep for position in span]
+    moved = {old: new for new, old in enumerate(positions)}
+    for modality, spans in inputs["mm_placeholders"].items():
+        for i, (offset, length) in enumerate(spans):
+            if not all(position in moved for position in range(offset, offset + length)):
+                raise ContextLengthError(
+                    f"the prompt has {len(ids)} tokens with its media expanded, and cutting it to "
+                    f"{len(positions)} would cut into {modality} {i}, which has positions {offset} "
+                    f"to {offset + length - 1}; shorten the text, or leave the item out",
+                    len(ids),
+                    len(positions),
+                )
+    stretches = expander.splicer.align(ids, ordered_ranges(inputs), unexpanded)
+    assert stretches is not None
+    kept = bytearray(b"\x01") * len(unexpanded)
+    for stretch, start in stretches:
+        kept[start : start + len(stretch)] = bytes(position in moved for position in stretch)
+
+    cut = inputs.copy()
+    cut["prompt_token_ids"] = [ids[position] for position in positions]
+    cut["unexpanded_token_ids"] = [
+        token for token, stays in zip(unexpanded, kept, strict=True) if stays
+    ]
+    cut["mm_placeholders"] = {
+        modality: [PlaceholderRange(moved[offset], length) for offset, length in spans]
+        for modality, spans in inputs["mm_placeholders"].items()
+    }
+    if "mm_kwargs" in inputs:
+        cut["mm_kwargs"] = {
+            name: value[:, positions] if is_token_types(name) else value
+            for name, value in inputs["mm_kwargs"].items()
+        }
+    return cut
+
+
+def join(
+    expander: Expander,
+    first: TokenInputs | MultiModalInputs,
+    second: TokenInputs | MultiModalInputs,
+    pixels: bool,
+) -> MultiModalInputs:
+    """`second` after `first`. At least one of them has media."""
+    shift, added = len(first["prompt_token_ids"]), len(second["prompt_token_ids"])
+    sides = [side for side in (first, second) if side["type"] == "multimodal"]
+    joined = sides[0].copy()
+    joined["prompt_token_ids"] = first["prompt_token_ids"] + second["prompt_token_ids"]
+    joined["unexpanded_token_ids"] = _unexpanded(first) + _unexpanded(second)
+    tensors = joined.pop("mm_kwargs", None)
+    if second["type"] == "multimodal":
+        shifted = {
+            modality: [PlaceholderRange(offset + shift, length) for offset, length in spans]
+            for modality, spans in second["mm_placeholders"].items()
+        }
+        if first["type"] == "multimodal":
+            _check_compatible(expander, first, second)
+            joined["mm_data"] = _chained(first["mm_data"], second["mm_data"])
+            joined["mm_hashes"] = _chained(first["mm_hashes"], second["mm_hashes"])
+            shifted = _chained(first["mm_placeholders"], shifted)
+            tensors = None
+        joined["mm_placeholders"] = shifted
+
+    if pixels and tensors is not None:
+        padding = (0, added) if first["type"] == "multimodal" else (shift, 0)
+        joined["mm_kwargs"] = {
+            name: torch.nn.functional.pad(value, padding) if is_token_types(name) else value
+            for name, value in tensors.items()
+        }
+    elif pixels:
+        joined["mm_kwargs"] = _tensors(expander, joined)
+    return joined
+
+
+def _unexpanded(inputs: TokenInputs | MultiModalInputs) -> list[int]:
+    if inputs["type"] == "multimodal":
+        return inputs["unexpanded_token_ids"]
+    return inputs["prompt_token_ids"]
+
+
+def _chained(
+    first: Mapping[str, list[Any]], second: Mapping[str, list[Any]]
+) -> dict[str, list[Any]]:
+    return {name: first.get(name, []) + second.get(name, []) for name in {**first, **second}}
+
+
+def _check_compatible(
+    expander: Expander, first: MultiModalInputs, second: MultiModalInputs
+) -> None:
+    old, new = (
+        expander.scope(None, side.get("mm_processor_kwargs"), "") for side in (first, second)
+    )
+    if old.name != new.name:
+        raise InputError(
+            f"the prompt's mm_processor_kwargs are {new.options_text}, but the session's are "
+            f"{old.options_text}; they are fixed by its first turn with media"
+        )
+    count = sum(len(keys) for side in (first, second) for keys in side["mm_hashes"].values())
+    if count > expander.limits.max_media_items:
+        raise InputError(
+            f"the session would have {count} media items, "
+            f"but limits.max_media_items is {expander.limits.max_media_items}"
+        )
+
+
+def _tensors(expander: Expander, inputs: MultiModalInputs) -> dict[str, Any]:
+    scope = expander.scope(inputs.get("cache_salt"), inputs.get("mm_processor_kwargs"), "")
+    items = {
+        modality: [
+            Item(modality, media, key, f"the session's {modality} {i}")
+            for i, (media, key) in enumerate(zip(some, inputs["mm_hashes"][modality], strict=True))
+        ]
+        for modality, some in inputs["mm_data"].items()
+    }
+    processed = expander.process(items, scope, pixels=True, counts=False)
+    return expander.tensors(inputs, items, processed, scope, "")

@@ -1,0 +1,100 @@
+"""The bytes of an encoded item, from bytes, a path, a `data:` URL or the caller's fetcher."""
+
+import base64
+import os
+import re
+import stat
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias, TypeGuard
+from urllib.parse import unquote_to_bytes
+
+from promptwire.inputs._errors import InputError
+from promptwire.inputs._limits import Limits
+from promptwire.inputs._values import describe
+
+File: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
+Fetcher: TypeAlias = Callable[[str], bytes]
+
+_SCHEME = re.compile(r"([a-z][a-z0-9+.-]{1,20})://", re.IGNORECASE)
+_BLANKS = b" \t\r\n"
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+def is_file(value: object) -> TypeGuard[File]:
+    return isinstance(value, str | os.PathLike | bytes | bytearray | memoryview)
+
+
+@dataclass(frozen=True)
+class FileReader:
+    limits: Limits
+    fetcher: Fetcher | None
+
+    def read(self, file: File, place: str) -> bytes:
+        if isinstance(file, bytes | bytearray | memoryview):
+            content = bytes(file)
+        elif isinstance(file, str) and file[:5].lower() == "data:":
+            content = self._read_data_url(file, place)
+        elif isinstance(file, str) and (scheme := _SCHEME.match(file)):
+            content = self._fetch(file, scheme[1].lower(), place)
+        else:
+            content = self._read_path(file, place)
+        self._check_size(len(content), place)
+        if not content:
+            raise InputError(f"{place} is empty")
+        return content
+
+    def _read_path(self, path: str | os.PathLike[str], place: str) -> bytes:
+        shown = repr(os.fspath(path)[:200])
+        try:
+            status = os.stat(path)
+            # A pipe or a device may never end.
+            if stat.S_ISREG(status.st_mode):
+                self._check_size(status.st_size, place)
+                with open(path, "rb") as stream:
+                    return stream.read()
+        except InputError:
+            raise
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise InputError(
+                f"{place} is the path {shown}, which cannot be read: {reason}"
+            ) from error
+        raise InputError(f"{place} is the path {shown}, which is not a regular file")
+
+    def _read_data_url(self, url: str, place: str) -> bytes:
+        # No encoding spends more than three characters on a byte.
+        self._check_size(len(url) // 3 - 256, place)
+        header, comma, body = url.partition(",")
+        if not comma:
+            raise InputError(f"{place} is a data: URL with no comma before its content")
+        try:
+            content = unquote_to_bytes(body)
+            if not header.rstrip().lower().endswith(";base64"):
+                return content
+            content = content.translate(_URL_SAFE, _BLANKS).rstrip(b"=")
+            return base64.b64decode(content + b"=" * (-len(content) % 4), validate=True)
+        except ValueError as error:
+            raise InputError(f"{place} is a data: URL with bad content: {error}") from error
+
+    def _fetch(self, url: str, scheme: str, place: str) -> bytes:
+        # The URL is not quoted, since it may hold a password or a signature.
+        if self.fetcher is None or scheme == "file":
+            advice = "its path" if scheme == "file" else "its bytes, or a fetcher= that gets them"
+            raise InputError(f"{place} is a URL ({scheme}), and no URL is fetched; pass {advice}")
+        try:
+            content: object = self.fetcher(url)
+        except Exception as error:
+            raise InputError(
+                f"the fetcher failed on {place}: {type(error).__name__}: {error}"
+            ) from error
+        if not isinstance(content, bytes | bytearray | memoryview):
+            raise InputError(f"the fetcher gave {describe(content)} for {place}, and not bytes")
+        return bytes(content)
+
+    def _check_size(self, size: int, place: str) -> None:
+        if size > self.limits.max_media_bytes:
+            raise InputError(
+                f"{place} is larger than limits.max_media_bytes "
+                f"({self.limits.max_media_bytes:,} bytes)"
+            )

@@ -1,0 +1,191 @@
+"""One item's way from the caller's value to its ids and tensors, through the cache."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from promptwire.inputs._copying import copy_tree, shareable
+from promptwire.inputs._errors import InputError
+from promptwire.inputs._lazy import is_array, is_image, is_tensor
+from promptwire.inputs._values import at
+from promptwire.preprocess._media.audio import AudioDecoder, is_bare
+from promptwire.preprocess._media.cache import ByteCache
+from promptwire.preprocess._media.counting import TokenCounter
+from promptwire.preprocess._media.identity import Scope
+from promptwire.preprocess._media.images import ImageDecoder
+from promptwire.preprocess._media.options import options_for
+from promptwire.preprocess._media.processor import ItemProcessor, Processed
+from promptwire.preprocess._media.sampling import FrameSampler
+from promptwire.preprocess._media.video import VideoDecoder
+
+_ENTRY_BYTES = 512
+
+
+@dataclass(frozen=True)
+class Item:
+    modality: str
+    media: Any
+    """Normalised, and not shared with the cache."""
+    key: str
+    place: str
+    has_uuid: bool = False
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What the cache holds of an item."""
+
+    scope: str
+    processed: Processed | None = None
+    media: Any = None
+    """Kept only under a uuid, which may come again without its data."""
+
+
+class ItemStore:
+    def __init__(
+        self, processor: ItemProcessor, images: ImageDecoder, cache: ByteCache[Entry]
+    ) -> None:
+        self._processor = processor
+        self._images = images
+        self._cache = cache
+        self._counter = TokenCounter(processor)
+
+    def identify(
+        self,
+        modality: str,
+        values: Sequence[object],
+        uuids: Sequence[str | None] | None,
+        scope: Scope,
+        place: str,
+    ) -> list[Item]:
+        """Decode a prompt's items of one modality, and give each its key."""
+        items: dict[int, Item] = {}
+        first_with: dict[str, int] = {}
+        # Items with data come first, so that one without can borrow from its twin.
+        for i in sorted(range(len(values)), key=lambda i: values[i] is None):
+            value, uuid = values[i], uuids[i] if uuids else None
+            where = f"{at(place, 'multi_modal_data')}[{modality!r}][{i}]"
+            if uuid is None:
+                items[i] = self.by_content(modality, value, scope, where)
+            elif (twin := first_with.setdefault(uuid, i)) == i:
+                items[i] = self._by_uuid(modality, value, uuid, scope, where)
+            else:
+                if value is not None:
+                    self._check_same(items[twin], values[twin], value, scope, where)
+                items[i] = replace(items[twin], place=where)
+        if modality == "audio" and any(map(is_bare, values)):
+            warnings.warn(
+                f"audio with no rate is taken to be at the model's {self._audio().rate} Hz; "
+                "pass (samples, rate)",
+                stacklevel=1,
+            )
+        return [items[i] for i in range(len(values))]
+
+    def by_content(self, modality: str, value: object, scope: Scope, place: str) -> Item:
+        media = self._decode(modality, value, scope, place)
+        return Item(modality, media, scope.content_key(modality, media), place)
+
+    def reidentify(self, modality: str, value: object, key: str, scope: Scope, place: str) -> Item:
+        """An item of processed inputs. Its key stays only if it is known to stand for it."""
+        item = self.by_content(modality, value, scope, place)
+        entry = None if key == item.key else self._cache.get(key)
+        if entry is None or entry.media is None or entry.scope != scope.name:
+            return item
+        is_same = is_image(entry.media) == is_image(item.media) and (
+            scope.content_key(modality, entry.media) == item.key
+        )
+        return replace(item, key=key, has_uuid=True) if is_same else item
+
+    def process(self, item: Item, scope: Scope, *, pixels: bool, counts: bool = True) -> Processed:
+        """The item's ids, and with `pixels` its tensors, which belong to the cache."""
+        entry = self._cache.get(item.key) or Entry(scope.name)
+        processed = entry.processed
+        is_hit = processed is not None and (processed.tensors is not None or not pixels)
+        if counts:
+            self._cache.count(hit=is_hit)
+        if processed is None or not is_hit:
+            processed = self._run(item, scope, pixels)
+            self._keep(item, replace(entry, processed=processed))
+        return processed
+
+    def remember(self, item: Item, scope: Scope) -> None:
+        """Keep an item with a uuid that will not be processed as it is."""
+        if item.has_uuid and self._cache.get(item.key) is None:
+            self._keep(item, Entry(scope.name))
+
+    def _run(self, item: Item, scope: Scope, pixels: bool) -> Processed:
+        if not pixels and item.modality not in self._processor.placeholders:
+            return Processed(())
+        skips = not pixels and item.modality == "image"
+        if skips and (ids := self._counter.ids(item.media, scope, item.place)):
+            return Processed(ids)
+        processed = self._processor.process(item.modality, [item.media], scope.options, item.place)
+        tensors = {
+            name: shareable(value) if is_tensor(value) else value
+            for name, value in (processed.tensors or {}).items()
+        }
+        return replace(processed, tensors=tensors)
+
+    def _keep(self, item: Item, entry: Entry) -> None:
+        if item.has_uuid and entry.media is None:
+            media = copy_tree(item.media, item.place, self._images.files.limits)
+            entry = replace(entry, media=media)
+        held = [entry.media, entry.processed and vars(entry.processed)]
+        self._cache.put(item.key, entry, _ENTRY_BYTES + _size(held))
+
+    def _by_uuid(self, modality: str, value: object, uuid: str, scope: Scope, place: str) -> Item:
+        key = scope.uuid_key(modality, uuid)
+        entry = self._cache.get(key)
+        if entry is not None and entry.media is not None:
+            media = copy_tree(entry.media, place, self._images.files.limits)
+        elif value is not None:
+            media = self._decode(modality, value, scope, place)
+        else:
+            raise InputError(
+                f"{place} is None, but its uuid is not in the media cache under this "
+                "cache_salt and these mm_processor_kwargs; send the data again"
+            )
+        return Item(modality, media, key, place, has_uuid=True)
+
+    def _check_same(
+        self, twin: Item, first: object, second: object, scope: Scope, place: str
+    ) -> None:
+        keys = {
+            self.by_content(twin.modality, value, scope, place).key for value in (first, second)
+        }
+        if len(keys) > 1:
+            raise InputError(f"{twin.place} and {place} have one uuid, but they differ")
+
+    def _decode(self, modality: str, value: object, scope: Scope, place: str) -> Any:
+        if modality == "image":
+            return self._images.decode(value, place)
+        if modality == "audio":
+            decoder = self._audio()
+            stated = options_for("audio", scope.options).get("sampling_rate", decoder.rate)
+            if stated != decoder.rate:
+                raise InputError(
+                    f"mm_processor_kwargs.sampling_rate is not the model's {decoder.rate}; "
+                    f"give the rate of {place} as (samples, rate)"
+                )
+            return decoder.decode(value, place)
+        takes_video = "video" in self._processor.placeholders
+        video_processor = self._processor.parts["video"] if takes_video else None
+        sampler = FrameSampler(video_processor, options_for("video", scope.options), place)
+        return VideoDecoder(self._images).decode(value, place, sampler)
+
+    def _audio(self) -> AudioDecoder:
+        extractor = self._processor.parts["audio"]
+        rate, window = int(extractor.sampling_rate), getattr(extractor, "n_samples", None)
+        return AudioDecoder(self._images.files, rate, window / rate if window else None)
+
+
+def _size(value: object) -> int:
+    if is_tensor(value) or is_array(value):
+        return int(value.nbytes)
+    if is_image(value):
+        # Pillow keeps four bytes for each RGB pixel.
+        return 4 * value.width * value.height
+    if isinstance(value, Mapping):
+        return sum(map(_size, value.values()))
+    return sum(map(_size, value)) if isinstance(value, list | tuple) else 8

@@ -1,0 +1,108 @@
+"""Chosen frames of a video file, through PyAV, without decoding the rest."""
+
+import io
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from promptwire.inputs._copying import check_image_size
+from promptwire.inputs._errors import InputError
+from promptwire.inputs._extras import needs_extra
+from promptwire.inputs._lazy import Array
+from promptwire.inputs._limits import Limits
+
+if TYPE_CHECKING:
+    from av import VideoFrame
+    from av.container import InputContainer
+
+# FFmpeg also reads playlists, which would have it open the files and URLs that they name.
+_FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif,apng"
+
+
+class VideoFile:
+    """An open file's first video stream. Counting its frames decodes none of them."""
+
+    def __init__(self, container: "InputContainer", place: str, limits: Limits) -> None:
+        if not container.streams.video or not container.streams.video[0].codec_context:
+            raise InputError(f"{place} has no video stream that can be decoded")
+        self._container, self._place = container, place
+        self._stream = stream = container.streams.video[0]
+        self.size = stream.codec_context.width, stream.codec_context.height
+        check_image_size(self.size, place, limits)
+        stream.codec_context.options = {"max_pixels": str(_padded_pixels(limits))}
+
+        self._times: list[int] = []
+        self._key_times: list[int] = []
+        for packet in container.demux(stream):
+            time = packet.dts if packet.pts is None else packet.pts
+            if packet.is_corrupt:
+                raise InputError(f"{place} is damaged or cut short")
+            if packet.size and time is not None and not packet.is_discard:
+                self._times.append(time)
+                if packet.is_keyframe:
+                    self._key_times.append(time)
+        self._times.sort()
+        self.count = len(self._times)
+        if not self.count:
+            raise InputError(f"{place} has no frames")
+        span = (self._times[-1] - self._times[0]) * (stream.time_base or 0)
+        rate = stream.average_rate or (span and (self.count - 1) / span)
+        self.fps = float(rate) if rate else None
+        if span > limits.max_video_seconds:
+            raise InputError(
+                f"{place} is {float(span):g} seconds long, "
+                f"but limits.max_video_seconds is {limits.max_video_seconds:g}"
+            )
+
+    def frames(self, indices: Sequence[int]) -> Iterator[Array]:
+        """Upright RGB frames, for indices that do not fall."""
+        decoded: Iterator[VideoFrame] = iter(())
+        frame: VideoFrame | None = None
+        for index in indices:
+            time = self._times[index]
+            if frame is None or self._key_before(time) > (frame.pts or 0):
+                frame, decoded = self._seek(time)
+            while frame is not None and (frame.pts or 0) < time:
+                frame = next(decoded, None)
+            if frame is None:
+                raise InputError(f"{self._place} is damaged or cut short at frame {index}")
+            yield np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+
+    def _seek(self, time: int) -> "tuple[VideoFrame | None, Iterator[VideoFrame]]":
+        """A frame at or before the time, and the ones after it."""
+        # A container with no index may land past the time. It is then read from its start.
+        for target in (self._key_before(time), self._times[0] - 2**31):
+            self._container.seek(target, stream=self._stream)
+            decoded = self._container.decode(self._stream)
+            frame = next(decoded, None)
+            if frame is not None and (frame.pts or 0) <= time:
+                break
+        return frame, decoded
+
+    def _key_before(self, time: int) -> int:
+        position = bisect_right(self._key_times, time)
+        return self._key_times[position - 1] if position else self._times[0]
+
+
+@contextmanager
+def open_video(content: bytes, place: str, limits: Limits) -> Iterator[VideoFile]:
+    with needs_extra("video", "Reading a video file"):
+        import av
+    options = {
+        "format_whitelist": _FORMATS,
+        "protocol_whitelist": "none",
+        "max_pixels": str(_padded_pixels(limits)),
+    }
+    try:
+        with av.open(io.BytesIO(content), "r", options=options, metadata_errors="ignore") as file:
+            yield VideoFile(file, place, limits)
+    except av.FFmpegError as error:
+        raise InputError(f"{place} cannot be decoded as a video: {error.strerror}") from error
+
+
+def _padded_pixels(limits: Limits) -> int:
+    """A bound for the decoder itself, since frames can be larger than the header says."""
+    return min(2 * int(limits.max_image_pixels) + 2**16, 2**31 - 1)
