@@ -1,0 +1,6 @@
+"""Plugins that turn a `DataPrompt`'s data into a prompt, and a result back into data."""
+
+from promptwire.preprocess._plugins.protocol import IOProcessor
+from promptwire.preprocess._plugins.registry import PluginRegistry, ResolvedPlugin
+
+__all__ = ["IOProcessor", "PluginRegistry", "ResolvedPlugin"]
