@@ -57,7 +57,7 @@ def extend(
         checked, plugin = pipeline.resolve(cast(CheckedPrompt, checked), "")
     if "encoder" in checked or "encoder_prompt" in checked:
         raise pipeline.no_encoder("")
-    salt = _one_salt(context, checked.get("cache_salt"))
+    salt = _one_salt(context, cast("str | None", checked.get("cache_salt")))
     chunk: Any = {**checked, "cache_salt": salt} if salt else checked
 
     chat_prompt, state = None, context.chat

@@ -27,6 +27,7 @@ _PROBES = (
     "a" * 301 + " " * 67 + "!" * 45 + "7" * 23,
 )
 _ADDED_TOKENS_PROBED = 64
+_CHARS_AT_ONCE = 2**20
 
 
 class Encoder(Protocol):
@@ -65,13 +66,19 @@ class TokenizersEncoder:
 
     def encode(self, text: str) -> list[int]:
         # Only the batch calls release the GIL.
-        return self.encode_batch([text])[0]
+        return self._encode([text])[0]
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
-        return [e.ids for e in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        # Its results take about 100 bytes an id, so few of them are held at a time.
+        step = max(_CHARS_AT_ONCE // max([1, *map(len, texts)]), 8)
+        slices = (texts[start : start + step] for start in range(0, len(texts), step))
+        return [ids for part in slices for ids in self._encode(part)]
 
     def encode_joined(self, texts: list[str]) -> "array[int]":
         return _joined(self.encode_batch(texts))
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        return [e.ids for e in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
 
 class FastokensEncoder:
@@ -119,14 +126,14 @@ def choose_encoder(tokenizer: "PreTrainedTokenizerBase", backend: Any) -> Encode
         _log.debug("tokenizing through transformers, since the tokenizer has steps of its own")
         return own
     try:
-        fast = _load_fastokens(backend)
-        if [encoding.ids for encoding in fast.encode_batch(probes)] != expected:
+        fast = FastokensEncoder(_load_fastokens(backend), direct)
+        if fast.encode_batch(probes) != expected:
             raise ValueError("its ids differ from the tokenizer's")
     except BaseException as error:
         _raise_if_interrupt(error)
         _log.debug("tokenizing through tokenizers, not fastokens: %s", error)
         return direct
-    return FastokensEncoder(fast, direct)
+    return fast
 
 
 def _probes(tokenizer: "PreTrainedTokenizerBase") -> list[str]:

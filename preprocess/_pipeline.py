@@ -8,7 +8,7 @@ from promptwire.inputs._errors import InputError
 from promptwire.inputs._input_checks import is_processed
 from promptwire.inputs._limits import Limits
 from promptwire.inputs._processed import ProcessorInputs
-from promptwire.inputs._prompts import ChatPrompt, DataPrompt
+from promptwire.inputs._prompts import ChatPrompt
 from promptwire.inputs._validation import CheckedPrompt
 from promptwire.preprocess._encoder_decoder import prepare_pair
 from promptwire.preprocess._model import ModelInfo, mentions_media
@@ -18,6 +18,8 @@ from promptwire.preprocess._tokenizer import TextTokenizer
 from promptwire.preprocess._truncation import Side, budget_for
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
     from promptwire.preprocess._chat import ChatRenderer
     from promptwire.preprocess._media import MediaPipeline
     from promptwire.preprocess._plugins import IOProcessor, PluginRegistry, ResolvedPlugin
@@ -58,6 +60,8 @@ class Pipeline:
         self._io_processors = io_processors
         self._parts: dict[str, Any] = {}
         self._lock = threading.RLock()
+        self.loaded_model: PreTrainedModel | None = None
+        """The caller's model, if the preprocessor was built from one. It is not pickled."""
 
     @property
     def media(self) -> "MediaPipeline":
@@ -105,7 +109,7 @@ class Pipeline:
         """The prompt that a data prompt's plugin makes of it. Any other prompt stays as it is."""
         if "data_format" not in prompt:
             return prompt, None
-        return self.plugins.resolve(cast(DataPrompt, prompt), place)
+        return self.plugins.resolve(prompt, place)
 
     def check_no_placeholders(self, ids: Sequence[int], place: str) -> None:
         """Refuse ids that come with no media, yet have a media placeholder."""
@@ -137,7 +141,7 @@ class Pipeline:
             self.model,
             self.tokenizer,
             template=self._chat_template,
-            media=lambda: self.media,
+            media=lambda: self.media if self.may_take_media else None,
             limits=self.limits,
         )
 

@@ -1,8 +1,9 @@
 """The public face of preprocessing."""
 
+import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Never
 
 from promptwire.inputs._errors import InputError
 from promptwire.inputs._input_checks import checked_request
@@ -19,6 +20,7 @@ from promptwire.inputs._values import (
     check_bool,
     check_ids,
     check_int,
+    check_keys,
     check_name,
     check_vocabulary,
     describe,
@@ -39,6 +41,7 @@ if TYPE_CHECKING:
 
 _MEDIA_CACHE_BYTES = 2**30
 _WHITE = (255, 255, 255)
+_LENGTH_OPTIONS = ("max_length", "truncate")
 
 
 class InputPreprocessor:
@@ -70,6 +73,7 @@ class InputPreprocessor:
         image_background: tuple[int, int, int] = _WHITE,
         fetcher: Callable[[str], bytes] | None = None,
         io_processors: "Mapping[str, IOProcessor] | None" = None,
+        **unknown: Never,
     ) -> "InputPreprocessor":
         """Load the config and tokenizer of a hub name, a folder or a loaded model.
 
@@ -78,6 +82,8 @@ class InputPreprocessor:
         of an `http(s)` URL; without one, URLs are refused. `io_processors` maps a `data_format`
         to its plugin.
         """
+        known = inspect.signature(cls.from_pretrained).parameters.keys() - {"unknown"}
+        check_keys(unknown, known, noun="option")
         if not isinstance(limits, Limits):
             raise InputError(f"limits must be a Limits, not {describe(limits)}")
         if max_model_len is not None:
@@ -106,6 +112,8 @@ class InputPreprocessor:
             "io_processors": io_processors,
         }
         self = cls(info, loaded_tokenizer, settings)
+        if not isinstance(model, str | os.PathLike):
+            self._pipeline.loaded_model = model
         # These parts check their own options, so one that was given any is built at once.
         if not (
             processor is None
@@ -139,12 +147,14 @@ class InputPreprocessor:
         *,
         max_length: int | None = None,
         truncate: Side | None = None,
+        **unknown: Never,
     ) -> ProcessorInputs:
         """The model's inputs for a prompt. Processed inputs are checked again, and copied.
 
         A prompt that is longer than `max_length` or the model's limit is refused, unless
         `truncate` names the side to cut. A chat loses its oldest turns, whichever side is named.
         """
+        check_keys(unknown, _LENGTH_OPTIONS, noun="option")
         checked = checked_request(prompt, "", self.limits)
         return self._pipeline.prepare(checked, max_length=max_length, truncate=truncate).inputs
 
@@ -154,8 +164,10 @@ class InputPreprocessor:
         *,
         max_length: int | None = None,
         truncate: Side | None = None,
+        **unknown: Never,
     ) -> list[ProcessorInputs]:
         """What `preprocess` gives for each prompt, only sooner. An error names the prompt."""
+        check_keys(unknown, _LENGTH_OPTIONS, noun="option")
         return prepare_batch(self._pipeline, prompts, max_length, truncate)
 
     def token_ids(
@@ -164,8 +176,10 @@ class InputPreprocessor:
         *,
         max_length: int | None = None,
         truncate: Side | None = None,
+        **unknown: Never,
     ) -> list[int]:
         """Just the ids: the encoder's for an encoder-decoder model, and -1 for an embedding row."""
+        check_keys(unknown, _LENGTH_OPTIONS, noun="option")
         checked = checked_request(prompt, "", self.limits)
         prepared = self._pipeline.prepare(
             checked, max_length=max_length, truncate=truncate, pixels=False
@@ -179,8 +193,10 @@ class InputPreprocessor:
         *,
         max_length: int | None = None,
         truncate: Side | None = None,
+        **unknown: Never,
     ) -> list[TokenInputs]:
         """A cross encoder's inputs for the query with each document."""
+        check_keys(unknown, _LENGTH_OPTIONS, noun="option")
         budget = budget_for(self.model.max_model_len, max_length, truncate)
         return prepare_pairs(self._pipeline, query, documents, budget)
 

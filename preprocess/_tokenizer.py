@@ -4,12 +4,14 @@ import copy
 import json
 from array import array
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from promptwire.inputs._errors import InputError
+from promptwire.preprocess._cuts import CutFinder
 from promptwire.preprocess._encoders import choose_encoder
-from promptwire.preprocess._long_text import PIECE_CHARS, encode_in_pieces
+from promptwire.preprocess._long_text import PIECE_CHARS, encode_in_pieces, encode_in_windows
+from promptwire.preprocess._shared_prefix import SHARED_CHARS, encode_sharing_prefixes
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -38,7 +40,8 @@ class TextTokenizer:
             self._own = copy.deepcopy(tokenizer)
             self._backend = self._own.backend_tokenizer
         self._encoder = choose_encoder(self._own, self._backend)
-        self._is_bpe = type(getattr(self._backend, "model", None)).__name__ == "BPE"
+        self._kind = type(self._backend.model).__name__ if self._backend is not None else None
+        self._cuts = CutFinder(self._encoder, self._kind)
 
         added = getattr(self._own, "added_tokens_decoder", None)
         added = added if isinstance(added, dict) else {}
@@ -64,10 +67,15 @@ class TextTokenizer:
     def encode_batch(
         self, texts: Iterable[str], *, add_special_tokens: bool = True
     ) -> list[list[int]]:
+        """What `encode` gives for each text."""
         texts = list(texts)
-        if max(map(len, texts), default=0) > LONG_TEXT_CHARS:
+        longest = max(map(len, texts), default=0)
+        if longest > LONG_TEXT_CHARS:
             return [self.encode(text, add_special_tokens=add_special_tokens) for text in texts]
-        batch = self._encoder.encode_batch(texts)
+        if longest >= SHARED_CHARS:
+            batch = encode_sharing_prefixes(texts, self._encoder, self._cuts)
+        else:
+            batch = self._encoder.encode_batch(texts)
         if add_special_tokens and (self.leading or self.trailing):
             return [self._add_special_tokens(ids) for ids in batch]
         return batch
@@ -116,7 +124,13 @@ class TextTokenizer:
         return blake3(json.dumps(sorted(self._own.get_vocab().items())).encode()).hexdigest(16)
 
     def _encode_long(self, text: str) -> "array[int]":
-        return encode_in_pieces(text, self._encoder, is_bpe=self._is_bpe)
+        return encode_in_pieces(text, self._encoder, self._cuts, self._encode_stretch)
+
+    def _encode_stretch(self, text: str) -> "array[int] | None":
+        if self._kind != "BPE":
+            return None
+        decode = partial(self.decode, skip_special_tokens=False)
+        return encode_in_windows(text, self._encoder.encode, self.encode_continuation, decode)
 
     def _add_special_tokens(self, ids: _Ids) -> _Ids:
         has_bos = len(ids) > 0 and ids[0] == self._added_bos

@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+import torch
+
+from promptwire import ContextLengthError, InputError
+
+ROWS = torch.arange(3 * 32, dtype=torch.float32).reshape(3, 32)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [ROWS, ROWS[None], ROWS.double(), ROWS.bfloat16(), ROWS.numpy(), ROWS.clone().requires_grad_()],
+)
+def test_embeddings_become_a_detached_matrix_of_their_own(llama, given):
+    inputs = llama.preprocess({"prompt_embeds": given, "prompt": "only a label"})
+    rows = inputs["prompt_embeds"]
+    assert set(inputs) == {"type", "prompt_embeds"}
+    assert torch.equal(rows.float(), ROWS)
+    assert not rows.requires_grad
+    rows += 1
+    assert given.sum() == given.sum().item() < rows.sum()
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (ROWS[0], "shape"),
+        (ROWS.expand(2, 3, 32), "shape"),
+        (ROWS[:, :31], "width 31, but .* width 32"),
+        (ROWS[:0], "row|empty"),
+        (ROWS.long(), "int64"),
+        (ROWS.to_sparse(), "sparse"),
+        (ROWS * np.nan, "nan|NaN"),
+        (ROWS + np.inf, "inf"),
+        (ROWS.double() * 1e300, "float32"),
+    ],
+)
+def test_wrong_embeddings_are_refused(llama, given, message):
+    with pytest.raises(InputError, match=f"prompt_embeds.*({message})"):
+        llama.preprocess({"prompt_embeds": given})
+
+
+def test_embeddings_are_cast_to_the_models_dtype_and_must_stay_finite(build, llama):
+    half = build(llama.model.config, dtype="float16")
+    assert half.preprocess({"prompt_embeds": ROWS})["prompt_embeds"].dtype == torch.float16
+    rows = ROWS.clone()
+    rows[2, 5] = -1e5
+    with pytest.raises(InputError, match=r"prompt_embeds\[2, 5\] is -100000.*float16"):
+        half.preprocess({"prompt_embeds": rows})
+
+
+def test_embeddings_that_differ_in_one_value_stay_different(pre):
+    rows = torch.ones(2, 576)
+    nudged = rows.clone()
+    nudged[1, 7] += 1e-6
+    first, second = pre.preprocess_batch([{"prompt_embeds": rows}, {"prompt_embeds": nudged}])
+    assert (first["prompt_embeds"] != second["prompt_embeds"]).nonzero().tolist() == [[1, 7]]
+
+
+def test_media_cannot_go_with_embeddings(llama):
+    with pytest.raises(InputError, match="cannot go with prompt_embeds"):
+        llama.preprocess({"prompt_embeds": ROWS, "multi_modal_data": {"image": b"x"}})
+
+
+def test_embeddings_are_truncated_by_rows(llama):
+    prompt = {"prompt_embeds": ROWS}
+    with pytest.raises(ContextLengthError):
+        llama.preprocess(prompt, max_length=2)
+    for side, expected in (("left", ROWS[1:]), ("right", ROWS[:2])):
+        inputs = llama.preprocess(prompt, max_length=2, truncate=side)
+        assert torch.equal(inputs["prompt_embeds"], expected)
+        assert inputs["truncated_tokens"] == 1
+    assert llama.token_ids(prompt) == [-1] * 3

@@ -1,0 +1,169 @@
+"""Each way to ids gives those of the transformers tokenizer, on every family of tokenizer."""
+
+import sys
+from functools import partial
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from promptwire.preprocess import _encoders
+from promptwire.preprocess._long_text import encode_in_pieces, encode_in_windows
+from promptwire.preprocess._tokenizer import LONG_TEXT_CHARS, TextTokenizer
+from support.tokenizer_families import PROSE, awkward_texts, long_texts, reference
+
+fewer = settings(max_examples=settings.default.max_examples // 3)
+
+
+def plain(tokenizer, text):
+    return tokenizer.reference.encode(text, add_special_tokens=False, verbose=False)
+
+
+@given(texts=st.lists(awkward_texts(), max_size=4))
+def test_ids_equal_the_reference(tokenizer, texts):
+    texts = ["x" + text + "x" for text in texts]
+    expected = [tokenizer.reference.encode(text) for text in texts]
+    assert [tokenizer.encode(text) for text in texts] == expected
+    assert tokenizer.encode_batch(texts) == expected
+
+
+@given(text=awkward_texts())
+def test_ids_without_special_tokens_equal_the_reference(tokenizer, text):
+    assert tokenizer.encode(text, add_special_tokens=False) == plain(tokenizer, text)
+
+
+@fewer
+@given(text=long_texts(), size=st.integers(20, 400))
+def test_a_text_in_pieces_has_the_ids_of_the_whole(tokenizer, text, size):
+    ids = encode_in_pieces(text, tokenizer._encoder, tokenizer._cuts, lambda _: None, size)
+    assert ids.tolist() == plain(tokenizer, text)
+
+
+@pytest.mark.parametrize("family", ["smollm", "whisper", "llama2", "llama2-legacy", "llama3"])
+@fewer
+@given(text=long_texts(), size=st.integers(500, 1200))
+def test_a_text_in_windows_has_the_ids_of_the_whole(tokenizer_of, family, text, size):
+    tokenizer = tokenizer_of(family)
+    text = text.replace(" ", "") * 2
+    decode = partial(tokenizer.decode, skip_special_tokens=False)
+    first, later = tokenizer._encoder.encode, tokenizer.encode_continuation
+    ids = encode_in_windows(text, first, later, decode, size)
+    assert ids is None or ids.tolist() == plain(tokenizer, text)
+
+
+@pytest.mark.parametrize("family", ["smollm", "llama2", "llama3"])
+@pytest.mark.parametrize("part", ["a", "1", "日本語", "=", "0f3a9c"])
+def test_a_huge_text_with_no_spaces_is_never_tokenized_whole(
+    tokenizer_of, monkeypatch, family, part
+):
+    tokenizer = tokenizer_of(family)
+    text = part * (LONG_TEXT_CHARS // len(part) + 7)
+    with monkeypatch.context() as patch:
+        patch.delattr(type(tokenizer._encoder), "encode_joined")
+        ids = tokenizer.encode(text, add_special_tokens=False)
+    assert ids == plain(tokenizer, text)
+
+
+@fewer
+@given(prefix=long_texts(), tails=st.lists(awkward_texts(5), min_size=4, max_size=5))
+def test_texts_that_share_a_prefix_have_their_own_ids(tokenizer, prefix, tails):
+    texts = ["other", *(PROSE[:1024] + prefix + tail for tail in tails)]
+    expected = [plain(tokenizer, text) for text in texts]
+    assert tokenizer.encode_batch(texts, add_special_tokens=False) == expected
+
+
+def test_a_shared_prefix_is_tokenized_once(tokenizer_of, monkeypatch):
+    tokenizer, seen = tokenizer_of("smollm"), []
+    encode_batch = tokenizer._encoder.encode_batch
+    monkeypatch.setattr(
+        tokenizer._encoder, "encode_batch", lambda texts: seen.extend(texts) or encode_batch(texts)
+    )
+    tokenizer.encode_batch([f"{PROSE[:9000]} question {i}" for i in range(10)])
+    assert 0 < sum(map(len, seen)) < 9000
+
+
+@pytest.mark.parametrize("family", ["smollm", "llama2", "llama2-legacy", "llama3", "prefix-space"])
+@given(text=st.text(" \n\tab1.'é日=§0", min_size=1, max_size=12))
+def test_a_continuation_adds_its_text_and_no_more(tokenizer_of, family, text):
+    tokenizer = tokenizer_of(family)
+    first = tokenizer.reference.encode("The object")
+    decode = partial(tokenizer.reference.decode, clean_up_tokenization_spaces=False)
+    assert decode(first + tokenizer.encode_continuation(text)) == decode(first) + text
+
+
+@pytest.mark.parametrize("family", ["llama2", "llama2-legacy", "prefix-space", "t5"])
+def test_a_continuation_that_starts_a_word_has_the_ids_of_the_joined_text(tokenizer_of, family):
+    tokenizer = tokenizer_of(family)
+    joined = plain(tokenizer, "The") + tokenizer.encode_continuation(" object is")
+    assert joined == plain(tokenizer, "The object is")
+
+
+@given(data=st.data(), skip=st.booleans())
+def test_decoding_equals_the_reference_and_skips_ids_with_no_token(tokenizer, data, skip):
+    ids = data.draw(st.lists(st.integers(0, 380), max_size=8))
+    expected = tokenizer.reference.decode(
+        ids, skip_special_tokens=skip, clean_up_tokenization_spaces=False
+    )
+    assert tokenizer.decode([-1, *ids, 2**40], skip_special_tokens=skip) == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "encoder"),
+    [
+        ("smollm", "FastokensEncoder"),
+        ("bart", "FastokensEncoder"),
+        ("t5", "TokenizersEncoder"),
+        ("python", "TransformersEncoder"),
+    ],
+)
+def test_the_quickest_encoder_that_loads_is_used(tokenizer_of, family, encoder):
+    if encoder == "FastokensEncoder":
+        pytest.importorskip("fastokens")
+    assert type(tokenizer_of(family)._encoder).__name__ == encoder
+
+
+def test_fastokens_is_not_used_if_its_ids_differ(monkeypatch):
+    pytest.importorskip("fastokens")
+    other = _encoders._load_fastokens(reference("prefix-space").backend_tokenizer)
+    monkeypatch.setattr(_encoders, "_load_fastokens", lambda backend: other)
+    assert TextTokenizer(reference("llama3")).encode("a  b") == reference("llama3").encode("a  b")
+
+
+def test_fastokens_is_optional(monkeypatch):
+    monkeypatch.setitem(sys.modules, "fastokens", None)
+    assert TextTokenizer(reference("llama3")).encode("a  b") == reference("llama3").encode("a  b")
+
+
+def test_a_text_that_fastokens_refuses_is_tokenized_by_tokenizers(tokenizer_of):
+    # SmolLM2 has no token for this byte: fastokens raises, and tokenizers leaves it out.
+    tokenizer, texts = tokenizer_of("smollm"), ["fine", "a\x04b", "a\x04b " * LONG_TEXT_CHARS]
+    assert tokenizer.encode_batch(texts[:2]) == [plain(tokenizer, text) for text in texts[:2]]
+    assert tokenizer.encode(texts[2][:140_000]) == plain(tokenizer, texts[2][:140_000])
+
+
+def test_a_tokenizer_with_steps_of_its_own_in_python_is_followed():
+    base = reference("llama3")
+
+    class Shouting(type(base)):
+        def _encode_plus(self, text, *args, **kwargs):
+            return super()._encode_plus(text.upper(), *args, **kwargs)
+
+    shouting = Shouting(tokenizer_object=base.backend_tokenizer, bos_token="<s>")
+    ids = TextTokenizer(shouting).encode("quiet", add_special_tokens=False)
+    assert ids == base.encode("QUIET", add_special_tokens=False)
+
+
+def test_the_callers_tokenizer_and_ours_do_not_change_each_other():
+    import copy
+
+    theirs = copy.deepcopy(reference("llama2"))
+    theirs.backend_tokenizer.enable_truncation(3)
+    ours = TextTokenizer(theirs)
+    assert theirs.backend_tokenizer.truncation["max_length"] == 3
+    theirs("one two three four", truncation=True, max_length=2)
+    assert ours.encode("one two three four") == reference("llama2").encode("one two three four")
+
+
+def test_the_fingerprint_follows_the_vocabulary(tokenizer_of):
+    assert TextTokenizer(reference("llama3")).fingerprint == tokenizer_of("llama3").fingerprint
+    assert tokenizer_of("llama3").fingerprint != tokenizer_of("llama2").fingerprint
