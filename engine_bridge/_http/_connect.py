@@ -47,4 +47,9 @@ async def connect(client: Client, model: LocalModel, options: ServerOptions) -> 
         reason = f"a reply is malformed: {error}"
     except MissingRouteError as error:
         reason = str(error)
+    except EngineError:
+        raise
+    except Exception as error:
+        # This may run in the background, where nobody would see it.
+        raise EngineError(f"checking {client.url} failed: {client.quote(repr(error))}") from None
     raise EngineError(f"{client.url} is not the root of a vLLM or llama.cpp server ({reason})")

@@ -17,6 +17,7 @@ API_KEY_VARIABLE = "PROMPTWIRE_API_KEY"
 
 _HEADER_NAME = re.compile(r"[A-Za-z0-9_-]+")
 _HEADER_VALUE = re.compile(r"[ -~]+")
+_OWN_HEADERS = ("accept-encoding", "content-length", "content-type", "transfer-encoding")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -100,6 +101,9 @@ def _headers(value: object, place: str) -> dict[str, str]:
         raise InputError(f"{place} must be a dict of header names and values")
     if not all(isinstance(name, str) and _HEADER_NAME.fullmatch(name) for name in value):
         raise InputError(f"each name in {place} must be letters, digits and dashes")
+    for name in value:
+        if name.lower() in _OWN_HEADERS:
+            raise InputError(f"{place} must not have {name}, which is set by promptwire")
     return {name: _secret(text, f"{place}[{name!r}]") for name, text in value.items()}
 
 

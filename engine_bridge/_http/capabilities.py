@@ -6,10 +6,13 @@ VLLM_SERVER = Capabilities(
     name="vLLM server",
     features=frozenset({"embeds", "mixed_embeds", "embed", "image", "cache_salt", "cached_tokens"}),
     processes_media=True,
+    refusals={
+        "embeds": "start it with --enable-prompt-embeds",
+        "image": "start it with --enable-scale-out",
+        "logprobs": "they would not be raw; start it with --logprobs-mode raw_logprobs",
+    },
 )
 
-# Left out, though the server has fields of those names: its presence and frequency penalties count
-# the prompt too, and its JSON schemas skip the keywords that it does not know. It has no salts.
 LLAMA_CPP_SERVER = Capabilities(
     name="llama.cpp server",
     features=frozenset({"cached_tokens"}),
@@ -28,4 +31,10 @@ LLAMA_CPP_SERVER = Capabilities(
         }
     ),
     extra_args=frozenset({"repeat_last_n"}),
+    refusals={
+        "cache_salt": "every client shares its cache",
+        "presence_penalty": "it would count the prompt as well as the reply",
+        "frequency_penalty": "it would count the prompt as well as the reply",
+        "structured_outputs": "it takes no regex, and skips parts of a schema without a word",
+    },
 )

@@ -1,0 +1,42 @@
+from contextlib import AsyncExitStack
+
+import pytest
+
+from promptwire import AsyncBridge
+from support.mock_server import MockServer
+
+
+@pytest.fixture(autouse=True)
+def no_key_from_outside(monkeypatch):
+    monkeypatch.delenv("PROMPTWIRE_API_KEY", raising=False)
+
+
+@pytest.fixture(params=["vllm", "llamacpp"])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+async def serve(reference_tokenizer):
+    """Starts a mock server."""
+    async with AsyncExitStack() as stack:
+
+        async def start(kind="vllm", *script, tokenizer=reference_tokenizer, **options):
+            server = await MockServer(tokenizer, kind, script=script, **options).start()
+            stack.push_async_callback(server.kill)
+            return server
+
+        yield start
+
+
+@pytest.fixture
+async def connect(pre, serve):
+    """Opens a bridge to servers, which retries without a wait."""
+    async with AsyncExitStack() as stack:
+
+        async def open_bridge(*servers, **options):
+            urls = [getattr(server, "url", server) for server in servers]
+            bridge = AsyncBridge(pre, engine=urls, engine_options={"retry_delay": 0} | options)
+            return await stack.enter_async_context(bridge)
+
+        yield open_bridge
