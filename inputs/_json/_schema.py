@@ -17,7 +17,7 @@ def json_schema() -> dict[str, Any]:
 
     `#/$defs/prompt`, `#/$defs/inputs` and `#/$defs/sampling_params` describe the bare values.
     """
-    envelope = {
+    envelope: dict[str, _Schema] = {
         "format": {"const": FORMAT},
         "version": {"const": VERSION},
         "kind": {"enum": list(get_args(Kind))},

@@ -1,0 +1,121 @@
+"""The lines of an input file, read in constant memory however long the file is."""
+
+import gzip
+import hashlib
+import io
+import json
+import os
+import shutil
+import stat
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import BinaryIO, NamedTuple, TypeAlias, cast
+
+from promptwire.inputs import InputError
+
+FilePath: TypeAlias = str | os.PathLike[str]
+
+MAX_LINE_CHARS = 512 * 2**20
+
+_HEAD_BYTES = 2**16
+_PIECE_CHARS = 2**20
+# Files that were joined have a BOM in the middle, and a DOS file may end with Ctrl-Z.
+_BLANK = " \t\r\n\ufeff\x1a"
+
+
+class Line(NamedTuple):
+    number: int
+    """Counted from 1, blank lines included, as an editor shows it."""
+    text: str | None
+    """`None` for a line that is longer than the limit."""
+
+
+class Source:
+    """An input file that has been read once, for its `digest` and its `count` of prompts."""
+
+    def __init__(self, file: BinaryIO, name: str) -> None:
+        self.name = name
+        self.count = 0
+        self._file = file
+        self._stamp = self._current_stamp()
+        digest = hashlib.sha256()
+        first = last = ""
+        for number, text in self.lines():
+            self.count += 1
+            digest.update(f"{number} {text}\n".encode(errors="surrogatepass"))
+            last = (text or "").lstrip()
+            first = first or last
+        if first in ("[", "{", "[{") and last in ("]", "}", "}]"):
+            raise InputError(
+                f"{name} is one JSON value over several lines, but JSON Lines has a whole prompt "
+                "on each line; `jq -c '.[]'` converts a list"
+            )
+        self.digest = digest.hexdigest()
+
+    def lines(self) -> Iterator[Line]:
+        """The lines that are not blank, from the start. One reader at a time."""
+        try:
+            text = self._text()
+            number = 0
+            while piece := text.readline(_PIECE_CHARS):
+                number += 1
+                line = _rest_of_line(text, piece)
+                if self._current_stamp() != self._stamp:
+                    raise InputError(f"{self.name} changed while it was being read")
+                if line is None or line.strip(_BLANK):
+                    yield Line(number, line and line.rstrip(_BLANK))
+        except (UnicodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise InputError(f"{self.name} is damaged or cut short: {error}") from None
+
+    def _text(self) -> io.TextIOWrapper:
+        self._file.seek(0)
+        zipped = self._file.read(2) == b"\x1f\x8b"
+        self._file.seek(0)
+        stream = gzip.GzipFile(fileobj=self._file, mode="rb") if zipped else self._file
+        head = stream.read(_HEAD_BYTES)
+        stream.seek(0)
+        encoding = json.detect_encoding(head)
+        return _BorrowedText(
+            cast(BinaryIO, stream),
+            encoding,
+            # A byte that is not UTF-8 spoils its own line alone.
+            "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass",
+            newline=None if b"\r" in head and b"\n" not in head else "\n",
+        )
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns
+
+
+class _BorrowedText(io.TextIOWrapper):
+    def close(self) -> None:
+        """Leave the file open for the next pass."""
+
+
+def _rest_of_line(text: io.TextIOWrapper, piece: str) -> str | None:
+    pieces, length = [piece], len(piece)
+    while piece and not piece.endswith("\n"):
+        piece = text.readline(_PIECE_CHARS)
+        length += len(piece)
+        if length <= MAX_LINE_CHARS:
+            pieces.append(piece)
+    return "".join(pieces) if length <= MAX_LINE_CHARS else None
+
+
+@contextmanager
+def open_source(path: FilePath) -> Iterator[Source]:
+    """`-` is standard input. A pipe can be read only once, so it is copied to a file first."""
+    name = os.fspath(path)
+    with ExitStack() as stack:
+        file: BinaryIO = stack.enter_context(
+            open(0 if name == "-" else name, "rb", closefd=name != "-")
+        )
+        if name == "-" or not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            copy = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(file, copy)
+            copy.flush()
+            file = copy
+        yield Source(file, "standard input" if name == "-" else name)

@@ -1,0 +1,120 @@
+"""Reads an evaluation config. Each setting is applied, refused, or listed as not applying."""
+
+import copy
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from promptwire.engine_bridge._selection import check_dtype
+from promptwire.evaluation._other_modules import read_transformers, read_vllm
+from promptwire.evaluation._sections import Root, TokenizeKwargs, Tokenizer, read_section
+from promptwire.evaluation._settings import NO_EFFECT, ModelSettings
+from promptwire.evaluation._tensorrt import read_tensorrt
+from promptwire.inputs import InputError, UnsupportedError
+from promptwire.profiles._files import read_settings
+
+# Passed to a chat template, these would be taken for variables and do nothing.
+_TOKENIZER_KEYWORDS = frozenset(
+    {
+        "add_generation_prompt",
+        "chat_template",
+        "continue_final_message",
+        "padding",
+        "return_dict",
+        "return_tensors",
+        "tokenize",
+        "tools",
+    }
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    tree: dict[str, Any]
+    """The file as it was read, with the overrides in it."""
+    root: Root
+    settings: ModelSettings
+    add_special_tokens: bool
+    template_kwargs: dict[str, Any]
+    truncate_to: int | None
+
+
+def read_config(path: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Config:
+    """`overrides` maps dotted names, such as `runner.tp`, to their values."""
+    tree = read_settings(path)
+    try:
+        return config_of(_overridden(tree, overrides))
+    except (InputError, UnsupportedError) as error:
+        raise type(error)(f"{os.fspath(path)}: {error}") from None
+
+
+def config_of(tree: dict[str, Any]) -> Config:
+    root = read_section(Root, tree, "")
+    settings = _model_settings(root)
+    settings.dtype = check_dtype(settings.dtype)
+    tokenizer = read_section(Tokenizer, root.tokenizer, "tokenizer")
+    kwargs = read_section(TokenizeKwargs, root.tokenize_kwargs, "tokenize_kwargs")
+
+    location = tokenizer.pretrained_model_name_or_path
+    if settings.tokenizer is None:
+        settings.tokenizer = location
+    elif location not in (None, settings.tokenizer):
+        settings.set_aside(
+            "runner.tokenizer_dir comes first", "tokenizer.pretrained_model_name_or_path"
+        )
+    settings.trust_remote_code |= tokenizer.trust_remote_code
+    idle = {"use_fast", "padding_side", "model_max_length"}
+    if kwargs.truncation and kwargs.max_length is None:
+        idle.remove("model_max_length")
+    settings.set_aside(NO_EFFECT, *(f"tokenizer.{key}" for key in tokenizer.given() if key in idle))
+    if kwargs.max_length and not kwargs.truncation:
+        settings.set_aside("they need tokenize_kwargs.truncation", "tokenize_kwargs.max_length")
+    if root.reasoning_content_length is not None:
+        settings.set_aside("they need model.reasoning_parser", "reasoning_content_length")
+    if str((root.wandb or {}).get("launch")).lower() in ("true", "yes", "on", "1"):
+        settings.set_aside("nothing is sent to Weights & Biases", "wandb.launch")
+
+    variables = dict(kwargs.model_extra or {})
+    for name in variables:
+        if name in _TOKENIZER_KEYWORDS or not root.apply_chat_template:
+            raise UnsupportedError(
+                f"tokenize_kwargs.{name[:100]} cannot be applied; the section takes "
+                "add_special_tokens, truncation, max_length and, with apply_chat_template, "
+                "the template's variables"
+            )
+    return Config(
+        tree=tree,
+        root=root,
+        settings=settings,
+        add_special_tokens=kwargs.add_special_tokens,
+        template_kwargs=variables,
+        truncate_to=(kwargs.max_length or tokenizer.model_max_length)
+        if kwargs.truncation
+        else None,
+    )
+
+
+def _model_settings(root: Root) -> ModelSettings:
+    if root.model and root.runner:
+        raise InputError("a config has a runner section or a model section, not both")
+    if root.model and "pretrained_model_name_or_path" in root.model:
+        return read_transformers(root)
+    if root.pipeline_kwargs:
+        raise UnsupportedError("pipeline_kwargs needs model.pretrained_model_name_or_path")
+    return read_vllm(root) if root.model else read_tensorrt(root)
+
+
+def _overridden(tree: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    tree = copy.deepcopy(tree)
+    for dotted, value in overrides.items():
+        *sections, name = dotted.split(".")
+        node = tree
+        for section in sections:
+            if node.get(section) is None:
+                node[section] = {}
+            node = node[section]
+            if not isinstance(node, dict):
+                raise InputError(f"{dotted} cannot be set, since {section} is not a section")
+        node[name] = value
+    return tree

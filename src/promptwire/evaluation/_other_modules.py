@@ -1,0 +1,84 @@
+"""Configs of the vLLM and transformers modules, which have a `model` section."""
+
+from promptwire.batch._identity import CAPACITY_OPTIONS
+from promptwire.evaluation._sections import Root, TransformersModel, VllmModel, read_section
+from promptwire.evaluation._settings import NO_EFFECT, EngineSetting, ModelSettings
+from promptwire.inputs import UnsupportedError
+from promptwire.inputs._json._decoding import params_from_fields
+from promptwire.profiles._generation import Generation, to_sampling_params
+
+_OUR_OWN = ("model", "revision", "dtype", "trust_remote_code", "max_model_len", "reasoning_parser")
+_PARALLEL = ("tensor_parallel_size", "pipeline_parallel_size")
+
+
+def read_vllm(root: Root) -> ModelSettings:
+    model = read_section(VllmModel, root.model, "model")
+    if (model.reasoning_parser or "").strip().lower() not in ("", "null"):
+        raise UnsupportedError(
+            "model.reasoning_parser cannot be applied: an evaluation writes each reply whole"
+        )
+    fields = {
+        name: value for name, value in (root.generation_config or {}).items() if value is not None
+    }
+    if fields.pop("best_of", None) not in (None, fields.get("n", 1)):
+        raise UnsupportedError("generation_config.best_of cannot be applied: no engine has it")
+    params = params_from_fields(fields, "generation_config")
+    given = model.given()
+    settings = ModelSettings(
+        model=model.model,
+        model_place="model.model",
+        params=params,
+        revision=model.revision,
+        trust_remote_code=model.trust_remote_code,
+        dtype=model.dtype,
+        max_model_len=model.max_model_len,
+        max_model_len_place="model.max_model_len" if "max_model_len" in given else None,
+        fixed_tokens=fields.get("max_tokens"),
+    )
+    for name, value in given.items():
+        if name not in _OUR_OWN:
+            options = {"vllm": {name: value}}
+            if (name in _PARALLEL and value == 1) or (name == "enable_prefix_caching" and value):
+                options["transformers"] = {}
+            setting = EngineSetting(f"model.{name[:100]}", options, name not in CAPACITY_OPTIONS)
+            settings.engine_settings.append(setting)
+    return settings
+
+
+def read_transformers(root: Root) -> ModelSettings:
+    model = read_section(TransformersModel, root.model, "model")
+    for name in ("load_in_8bit", "load_in_4bit"):
+        if getattr(model, name):
+            raise UnsupportedError(
+                f"model.{name} cannot be applied: give a checkpoint that is already quantized"
+            )
+    pipeline = dict(root.pipeline_kwargs or {})
+    batching = [name for name in ("batch_size", "num_workers") if pipeline.pop(name, None)]
+    fields = {**(root.generation_config or {}), **pipeline}
+    place = "generation_config or pipeline_kwargs" if pipeline else "generation_config"
+    generation = read_section(Generation, fields, place)
+    # transformers is greedy until it is told to sample, and then keeps 50 tokens by default.
+    shaping = ("temperature", "top_k", "top_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
+    changes: dict[str, object] = {"do_sample": bool(generation.do_sample)}
+    if not generation.do_sample:
+        changes |= dict.fromkeys(shaping)
+    elif generation.top_k is None:
+        changes["top_k"] = 50
+    settings = ModelSettings(
+        model=model.pretrained_model_name_or_path,
+        model_place="model.pretrained_model_name_or_path",
+        params=to_sampling_params(generation.model_copy(update=changes)),
+        trust_remote_code=model.trust_remote_code,
+        dtype=model.torch_dtype,
+        most_tokens=generation.max_new_tokens,
+    )
+    if model.device_map.partition(":")[0] in ("cpu", "cuda", "mps"):
+        settings.device = model.device_map
+    elif "device_map" in model.given():
+        options = {"transformers": {"device_map": model.device_map}}
+        settings.engine_settings.append(EngineSetting("model.device_map", options))
+    settings.set_aside(NO_EFFECT, *(f"pipeline_kwargs.{name}" for name in batching))
+    if not generation.do_sample:
+        idle = [f"generation_config.{name}" for name in shaping if fields.get(name) is not None]
+        settings.set_aside("this config does not sample", *idle)
+    return settings
