@@ -1,0 +1,53 @@
+"""Sampling parameters."""
+
+from typing import Any
+
+from hypothesis import strategies as st
+
+from promptwire.inputs import SamplingParams
+from promptwire.inputs._sampling import MAX_SEED
+from promptwire.preprocess import InputPreprocessor
+from promptwire.testing.strategies._target import check_size, target_of
+from promptwire.testing.strategies._text import texts
+
+
+def sampling_params(
+    *, preprocessor: InputPreprocessor | None = None, max_tokens: int = 16, max_n: int = 3
+) -> st.SearchStrategy[SamplingParams]:
+    """Parameters up to the edges of their ranges, for replies of at most `max_tokens` ids.
+
+    Structured outputs, adapters and `extra_args` depend on the engine, and are left out.
+    """
+    check_size(max_tokens, "max_tokens")
+    check_size(max_n, "max_n")
+    target = target_of(preprocessor)
+    ids = st.integers(0, target.vocab_size - 1)
+    top = st.integers(0, min(5, target.vocab_size))
+    optional: dict[str, st.SearchStrategy[Any]] = {
+        "n": st.integers(1, max_n),
+        "min_tokens": st.integers(0, max_tokens),
+        "temperature": st.floats(0, 2),
+        "top_p": st.floats(0, 1, exclude_min=True),
+        "top_k": st.integers(-1, target.vocab_size + 1),
+        "min_p": st.floats(0, 1),
+        "seed": st.integers(-(2**63), MAX_SEED),
+        "repetition_penalty": st.floats(0.5, 2),
+        "presence_penalty": st.floats(-2, 2),
+        "frequency_penalty": st.floats(-2, 2),
+        "stop": st.lists(texts((), 4), max_size=3),
+        "stop_token_ids": st.lists(ids, max_size=3),
+        "ignore_eos": st.booleans(),
+        "include_stop_str_in_output": st.booleans(),
+        "skip_special_tokens": st.booleans(),
+        "logit_bias": st.dictionaries(ids, st.floats(-100, 100), max_size=3),
+        "bad_words": st.lists(st.sampled_from(["the", " a", "New York"]), max_size=2),
+        "logprobs": top,
+        "prompt_logprobs": top,
+    }
+    fields = st.fixed_dictionaries({"max_tokens": st.integers(0, max_tokens)}, optional=optional)
+    return fields.map(_build)
+
+
+def _build(fields: dict[str, Any]) -> SamplingParams:
+    least = min(fields.get("min_tokens", 0), fields["max_tokens"])
+    return SamplingParams(**fields | {"min_tokens": least})

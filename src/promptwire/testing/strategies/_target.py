@@ -1,0 +1,81 @@
+"""The model that a strategy draws for, or typical values where none is given."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from hypothesis import strategies as st
+from hypothesis.errors import InvalidArgument
+
+from promptwire.inputs import InputError, UnsupportedError
+from promptwire.inputs._limits import DEFAULT_LIMITS, Limits
+from promptwire.preprocess import InputPreprocessor
+from promptwire.preprocess._pipeline import pipeline_of
+
+_T = TypeVar("_T")
+
+_USUAL_MARKERS = ("<|im_start|>", "<|im_end|>", "<|endoftext|>", "<s>", "</s>", "[INST]", "[SEP]")
+
+
+@dataclass(frozen=True)
+class Target:
+    preprocessor: InputPreprocessor | None = None
+    vocab_size: int = 1000
+    hidden_size: int | None = None
+    room: int = 2048
+    """The longest prompt that leaves room for a reply."""
+    limits: Limits = DEFAULT_LIMITS
+    markers: tuple[str, ...] = _USUAL_MARKERS
+    """Spellings of special tokens, less the media placeholders."""
+    placeholders: tuple[tuple[str, str], ...] = ()
+    """Each modality that a prompt may have, with the text that stands for an item."""
+    needs_audio: bool = False
+    is_encoder_decoder: bool | None = None
+
+    def accepts(self, prompt: Any) -> bool:
+        if self.preprocessor is None:
+            return True
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                self.preprocessor.token_ids(prompt, max_length=self.room)
+        except (InputError, UnsupportedError):
+            return False
+        return True
+
+    def accepted(self, drawn: st.SearchStrategy[_T]) -> st.SearchStrategy[_T]:
+        """Less the rare draws that only the model can rule out, such as text with no tokens."""
+        return drawn if self.preprocessor is None else drawn.filter(self.accepts)
+
+    @property
+    def takes_chats(self) -> bool:
+        return self.accepts({"messages": [{"role": "user", "content": "Hi"}]})
+
+
+def target_of(preprocessor: object) -> Target:
+    if preprocessor is None:
+        return Target()
+    if not isinstance(preprocessor, InputPreprocessor):
+        raise InvalidArgument(f"preprocessor={preprocessor!r} must be an InputPreprocessor or None")
+    pipeline, model = pipeline_of(preprocessor), preprocessor.model
+    needs_audio = pipeline.may_take_media and pipeline.media.encodes_audio
+    placeholders = {"audio": ""} if needs_audio else {}
+    if pipeline.may_take_media and not needs_audio:
+        placeholders = {name: text for name, (text, _) in pipeline.media.placeholders.items()}
+    specials = sorted(pipeline.tokenizer.special_ids)[:16]
+    markers = (pipeline.tokenizer.decode([token], skip_special_tokens=False) for token in specials)
+    return Target(
+        preprocessor=preprocessor,
+        vocab_size=model.vocab_size,
+        hidden_size=model.hidden_size,
+        room=max(1, model.max_model_len - (not model.is_encoder_decoder)),
+        limits=preprocessor.limits,
+        markers=tuple(text for text in markers if text and text not in placeholders.values()),
+        placeholders=tuple(placeholders.items()),
+        needs_audio=needs_audio,
+        is_encoder_decoder=model.is_encoder_decoder,
+    )
+
+
+def check_size(value: object, name: str) -> None:
+    if type(value) is not int or value < 1:
+        raise InvalidArgument(f"{name}={value!r} must be an integer of at least 1")
