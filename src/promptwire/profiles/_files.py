@@ -2,8 +2,8 @@
 
 import codecs
 import json
+import math
 import os
-import re
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,10 +13,10 @@ import yaml
 
 from promptwire.inputs._errors import InputError
 from promptwire.inputs._values import check_text, describe
+from promptwire.profiles._yaml import load_yaml
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
-MAX_VALUES = 200_000
 
 _FORMATS = {".json": "JSON", ".toml": "TOML", ".yaml": "YAML", ".yml": "YAML"}
 
@@ -64,7 +64,7 @@ def _parse(text: str, kind: str) -> object:
         return json.loads(text, object_pairs_hook=_without_repeats)
     if kind == "TOML":
         return tomllib.loads(text)
-    return yaml.load(text, _Loader)
+    return load_yaml(text)
 
 
 def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -76,66 +76,20 @@ def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def _check_tree(root: dict[Any, Any], place: str) -> None:
-    # A few YAML aliases can stand for a cycle, or for more values than memory holds.
+def _check_tree(root: dict[str, Any], place: str) -> None:
     level: list[Any] = [root]
-    count = 0
     for _ in range(MAX_DEPTH + 1):
         below: list[Any] = []
         for node in level:
             if isinstance(node, str):
                 check_text(node, f"a string in {place}")
+            elif isinstance(node, float) and not math.isfinite(node):
+                raise InputError(f"{place} has a number that is not finite")
             elif isinstance(node, dict):
                 below += [*node, *node.values()]
             elif isinstance(node, list):
                 below += node
-            if count + len(below) > MAX_VALUES:
-                raise InputError(f"{place} holds more than {MAX_VALUES:,} values")
         if not below:
             return
-        level, count = below, count + len(below)
+        level = below
     raise InputError(f"{place} is nested deeper than {MAX_DEPTH} levels")
-
-
-class _Loader(yaml.BaseLoader):
-    """YAML with JSON's types alone.
-
-    YAML 1.1 reads 010 as 8, 1:30 as 90 and `no` as false. Here they stay as they were written,
-    and the field's type decides.
-    """
-
-    def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> Any:
-        text = super().construct_scalar(node)
-        if not isinstance(node, yaml.ScalarNode) or node.style or node.tag == _TEXT_TAG:
-            return text
-        if text.lower() in _WORDS:
-            return _WORDS[text.lower()]
-        return json.loads(text) if _JSON_NUMBER.fullmatch(text) else text
-
-    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        if node.tag not in _TAGS:
-            problem = f"the tag {node.tag[:100]!r} is not supported"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
-        return super().construct_object(node, deep=True)
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        merged: dict[Any, Any] = {}
-        own: dict[str, Any] = {}
-        for key, value_node in node.value:
-            if not isinstance(key, yaml.ScalarNode) or key.value in own:
-                twice = isinstance(key, yaml.ScalarNode)
-                problem = f"{key.value[:100]!r} is given twice" if twice else "a key is not text"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            value = self.construct_object(value_node)
-            if key.value == "<<" and isinstance(value, dict):
-                merged |= value
-            else:
-                own[key.value] = value
-        return merged | own
-
-
-_Loader.DEFAULT_SCALAR_TAG = "?"
-_TEXT_TAG = "tag:yaml.org,2002:str"
-_TAGS = ("?", _TEXT_TAG, _Loader.DEFAULT_SEQUENCE_TAG, _Loader.DEFAULT_MAPPING_TAG)
-_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
-_JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")

@@ -51,7 +51,9 @@ _DROPPED = {
     "constraints": "constrained beam search",
     "forced_decoder_ids": "forced decoder ids (pass a decoder_prompt instead)",
 }
-_OUTPUTS = {
+_NOT_ON_A_BRIDGE = {
+    "pad_token_id": "no reply is padded",
+    "bos_token_id": "the tokenizer adds the first token, unless the prompt is ids",
     "output_attentions": "a Result has no attentions",
     "output_hidden_states": "a Result has no hidden states",
     "output_scores": "a Result has no scores, but SamplingParams(logprobs=k) gives logprobs",
@@ -116,8 +118,8 @@ class Generation(BaseModel):
     remove_invalid_values: bool | None = _field("Replace scores that are NaN or infinite.")
     use_cache: bool | None = _field("Use the KV cache.")
 
-    pad_token_id: Count | None = _field("The padding id.")
-    bos_token_id: Count | None = _field("The start id.")
+    pad_token_id: Count | None = _field("For to_generation_config() alone.")
+    bos_token_id: Count | None = _field("For to_generation_config() alone.")
     eos_token_id: Count | list[Count] | None = _field("The ids that end a reply.")
     decoder_start_token_id: Count | None = _field("The id that the decoder starts from.")
 
@@ -147,7 +149,7 @@ class Generation(BaseModel):
 
 def to_sampling_params(generation: Generation) -> SamplingParams:
     extra_args = _active(generation)
-    for name, lack in _OUTPUTS.items():
+    for name, lack in _NOT_ON_A_BRIDGE.items():
         if name in extra_args:
             raise UnsupportedError(f"{name} cannot be used with a bridge: {lack}")
     fields = {
@@ -173,7 +175,7 @@ def to_generation_config(generation: Generation) -> "GenerationConfig":
         fields.setdefault("top_k", 0)
     else:
         fields = {name: value for name, value in fields.items() if name not in _SAMPLING}
-    if any(fields.get(name) for name in _OUTPUTS):
+    if any(value for name, value in fields.items() if name.startswith("output_")):
         fields["return_dict_in_generate"] = True
     try:
         return GenerationConfig(**fields)

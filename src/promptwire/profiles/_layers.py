@@ -110,7 +110,7 @@ def from_text(text: str, field: FieldInfo) -> object:
     if not text.lstrip().startswith(("[", "{")):
         candidates = [*readings, [item.strip() for item in text.split(",")]]
     with contextlib.suppress(PydanticUserError):
-        adapter: TypeAdapter[Any] = TypeAdapter(field.annotation)
+        adapter: TypeAdapter[Any] = TypeAdapter(field.annotation or object)
         for candidate in candidates:
             with contextlib.suppress(ValidationError):
                 adapter.validate_python(candidate)

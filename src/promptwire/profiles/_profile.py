@@ -78,8 +78,9 @@ class ModelProfile(BaseSettings):
         reading = values.pop(_READING, None)
         if not isinstance(reading, _Reading):
             reading = _Reading([kind._layer("the arguments", values)])
+        options[_READING] = reading
         try:
-            super().__init__(**options, **{_READING: reading})
+            super().__init__(**options)
         except ValidationError as error:
             raise explain(error, reading.layers, kind.__name__) from None
         vars(self)["model_id"] = self.model_id or self.default_id
