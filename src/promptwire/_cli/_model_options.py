@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from promptwire._option_groups import Callback, add_group
 from promptwire._gemma import GEMMA_MODELS
+from promptwire._option_groups import Callback, add_group
 from promptwire.inputs._errors import InputError, UnsupportedError
 
 if TYPE_CHECKING:

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from promptwire._option_groups import Callback, add_group
-from promptwire.inputs._errors import UnsupportedError
+from promptwire.inputs._errors import InputError, UnsupportedError
 from promptwire.inputs._sampling import SamplingParams
+from promptwire.inputs._values import check_int
 
 if TYPE_CHECKING:
     from promptwire.engine_bridge import Capabilities
@@ -47,18 +48,24 @@ class SamplingOptions:
         base = SamplingParams() if profile is None else profile.sampling_params()
         values = {**(self.defaults if profile is None else {}), **self.given}
         window = values.pop(_WINDOW, None)
+        if base.temperature == 0 and values.keys() & {"top_p", "top_k"}:
+            values.setdefault("temperature", 1.0)
+        if values.get("max_tokens", base.min_tokens) < base.min_tokens:
+            values["min_tokens"] = values["max_tokens"]
         params = base.replace(**values)
         if window is None:
             return params
-        if window == 0 or params.repetition_penalty == 1:
-            return params.replace(repetition_penalty=1.0)
-        if capabilities is None or _WINDOW in capabilities.extra_args:
-            return params.replace(extra_args={**params.extra_args, _WINDOW: window})
-        lack = f"{capabilities.name} has no window for the repeat penalty"
-        if _WINDOW in self.given:
+        lack = None
+        if capabilities is not None and _WINDOW not in capabilities.extra_args:
+            lack = f"the {capabilities.name} engine has no window for the repeat penalty"
+        if lack and _WINDOW in self.given:
             raise UnsupportedError(f"{lack}; drop --repeat-last-n, or use --engine transformers")
-        click.echo(f"note: {lack}, so it counts every token, not the last {window}", err=True)
-        return params
+        if params.repetition_penalty == 1:
+            return params
+        if lack:
+            click.echo(f"note: {lack}, so it counts every token, not the last {window}", err=True)
+            return params
+        return params.replace(extra_args={**params.extra_args, _WINDOW: window})
 
 
 def sampling_options(**defaults: Any) -> Callable[[Callback], Callback]:
@@ -71,10 +78,9 @@ def sampling_options(**defaults: Any) -> Callable[[Callback], Callback]:
         given = {name: value for name, value in values.items() if value is not None}
         if stop:
             given["stop"] = stop
-        if given.get(_WINDOW, 0) < 0:
-            raise click.UsageError(f"--repeat-last-n is {given[_WINDOW]}, but must be at least 0")
         # A wrong value should not wait for the model to load.
-        SamplingParams(**{name: value for name, value in given.items() if name != _WINDOW})
+        for name, value in given.items():
+            _check(name, value)
         return SamplingOptions(given=given, defaults=defaults)
 
     options = [
@@ -90,3 +96,14 @@ def sampling_options(**defaults: Any) -> Callable[[Callback], Callback]:
         click.Option(["--stop"], multiple=True, help="End the reply at this text. Repeatable.")
     )
     return lambda command: add_group(command, "sampling", options, build)
+
+
+def _check(name: str, value: Any) -> None:
+    try:
+        if name == _WINDOW:
+            check_int(value, name)
+        else:
+            SamplingParams(**{name: value})
+    except InputError as error:
+        flag = _FLAGS[name][0][-1] if name in _FLAGS else f"--{name}"
+        raise click.UsageError(str(error).replace(name, flag, 1)) from None
