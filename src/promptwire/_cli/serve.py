@@ -1,0 +1,119 @@
+"""`promptwire serve`: a model behind the TGI protocol."""
+
+import asyncio
+import dataclasses
+import ipaddress
+import os
+from collections.abc import Sequence
+from contextlib import aclosing
+
+import click
+
+from promptwire._cli.options import ModelOptions, model_options
+from promptwire._option_groups import Callback, add_group
+from promptwire._terminal import printable
+from promptwire.inputs._extras import needs_extra
+from promptwire.tgi._limits import RequestLimits
+
+_KEY_VARIABLE = "PROMPTWIRE_SERVE_API_KEY"
+_LIMITS = {
+    "max_concurrent_requests": "Requests past this many get a 429.",
+    "payload_limit": "The most bytes in a body.",
+    "max_best_of": "The largest best_of.",
+    "max_stop_sequences": "The most stop sequences.",
+    "max_top_n_tokens": "The largest top_n_tokens.",
+    "max_input_tokens": "The most tokens in a prompt.",
+    "max_total_tokens": "The most tokens in prompt and reply together.",
+}
+
+
+def _limit_options(command: Callback) -> Callback:
+    options = [
+        click.Option(
+            [f"--{name.replace('_', '-')}"],
+            type=int,
+            metavar="N",
+            default=default,
+            show_default=True,
+            help=_LIMITS[name],
+        )
+        for name, default in dataclasses.asdict(RequestLimits()).items()
+    ]
+    return add_group(command, "limits", options, RequestLimits)
+
+
+@click.command("serve")
+@model_options
+@click.option("--host", "--hostname", default="127.0.0.1", show_default=True, help="The address.")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=3000, show_default=True, help="0 picks one."
+)
+@click.option("--api-key", metavar="KEY", help=f"Ask clients for it. Or set {_KEY_VARIABLE}.")
+@click.option(
+    "--lora-adapter",
+    "adapters",
+    multiple=True,
+    metavar="NAME=ADAPTER",
+    help="Let requests choose this adapter with adapter_id NAME. Repeatable.",
+)
+@click.option(
+    "--drain-timeout",
+    type=click.IntRange(0),
+    default=120,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long requests may go on after SIGTERM.",
+)
+@_limit_options
+def command(
+    model: ModelOptions,
+    host: str,
+    port: int,
+    api_key: str | None,
+    adapters: Sequence[str],
+    drain_timeout: int,
+    limits: RequestLimits,
+) -> None:
+    """Answer Text Generation Inference (TGI) clients."""
+    with needs_extra("serve", "promptwire serve"):
+        from promptwire.tgi._app import Routes
+        from promptwire.tgi._server import bound_socket, serve
+
+    # Read by hand: click takes an empty variable for none, which would leave the server open.
+    api_key = os.environ.get(_KEY_VARIABLE) if api_key is None else api_key
+    if not host:
+        raise click.UsageError("--host is empty; 0.0.0.0 stands for every address")
+    bridge = model.async_bridge()
+    routes = Routes(bridge, limits, _named(adapters), api_key)
+
+    with bound_socket(host, port) as listener:
+        address, port = listener.getsockname()[:2]
+        if api_key is None and not ipaddress.ip_address(address).is_loopback:
+            click.echo(
+                "note: other machines can reach this server, and it has no API key", err=True
+            )
+        url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+
+        def announce() -> None:
+            engine = bridge.capabilities.name
+            click.echo(f"Serving {printable(model.name)} on {engine} at {url}", err=True)
+
+        async def run() -> None:
+            async with aclosing(bridge):
+                with model.explaining_access():
+                    await routes.start()
+                await serve(routes.app, listener, drain_timeout, announce)
+
+        asyncio.run(run())
+
+
+def _named(adapters: Sequence[str]) -> dict[str, str]:
+    named: dict[str, str] = {}
+    for text in adapters:
+        name, equals, adapter = text.partition("=")
+        adapter = adapter if equals else name
+        if not (name and adapter):
+            raise click.UsageError(f"--lora-adapter takes NAME=ADAPTER, not {text!r}")
+        if named.setdefault(name, adapter) != adapter:
+            raise click.UsageError(f"--lora-adapter gives the name {name!r} to two adapters")
+    return named

@@ -1,0 +1,40 @@
+"""A text's tokens with their places in it, for /tokenize."""
+
+from promptwire.inputs._errors import InputError
+from promptwire.preprocess._tokenizer import TextTokenizer
+from promptwire.tgi._shapes import SimpleToken
+
+
+class OffsetTokenizer:
+    """Needs a tokenizer with a Rust backend, since no other tells offsets."""
+
+    def __init__(self, tokenizer: TextTokenizer) -> None:
+        from tokenizers import Tokenizer
+
+        self._tokenizer = tokenizer
+        # A copy, since a call to the caller's tokenizer may leave truncation switched on.
+        self._backend = Tokenizer.from_str(tokenizer.reference.backend_tokenizer.to_str())
+        self._backend.no_truncation()
+        self._backend.no_padding()
+
+    def tokens(self, text: str, truncate: int | None) -> list[SimpleToken]:
+        """The ids that generation would see. Offsets count characters."""
+        # Unlike `encode`, the batch call lets other threads run.
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=False)
+        own = [
+            SimpleToken(id=token_id, text=text[start:stop], start=start, stop=stop)
+            for token_id, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True)
+        ]
+        leading, trailing = (
+            [SimpleToken(id=token_id, text="", start=0, stop=0) for token_id in ids]
+            for ids in (self._tokenizer.leading, self._tokenizer.trailing)
+        )
+        bos = self._tokenizer.reference.bos_token_id
+        if leading and own and leading[0]["id"] == own[0]["id"] == bos:
+            leading[0] = own.pop(0)
+        if truncate is not None:
+            room = truncate - len(leading) - len(trailing)
+            if room < 1:
+                raise InputError(f"truncate is {truncate}, which the special tokens alone fill")
+            own = own[-room:]
+        return leading + own + trailing
