@@ -37,10 +37,6 @@ class Adapters:
         self._loading = asyncio.Lock()
 
     async def request(self, name: str) -> LoRARequest:
-        if self._llm.vllm_config.lora_config is None:
-            raise UnsupportedError(
-                'lora_adapter needs vLLM to start with engine_options={"enable_lora": True}'
-            )
         folder, version = await asyncio.to_thread(self._find, name)
         async with self._loading:
             known = self._loaded.get(folder)

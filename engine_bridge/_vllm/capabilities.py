@@ -21,4 +21,9 @@ CAPABILITIES = Capabilities(
     ),
     max_logprobs=20,
     processes_media=True,
+    refusals={
+        "lora_adapter": 'start it with engine_options={"enable_lora": True}',
+        "embeds_prompt_logprobs": 'open the model with engine="transformers"',
+        "token_type_ids": 'it takes them only to score; open the model with engine="transformers"',
+    },
 )

@@ -12,6 +12,7 @@ import signal
 import threading
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
+from typing import Any
 
 from promptwire.engine_bridge._vllm.environment import logs_to_stderr
 
@@ -25,7 +26,7 @@ def hooked(executor: type) -> type:
     return _Hooked(executor.__name__, (executor,), {})
 
 
-def _reduce(stand_in: _Hooked) -> tuple[Callable[[type], type], tuple[type]]:
+def _reduce(stand_in: _Hooked) -> tuple[Callable[..., Any], tuple[type]]:
     return _on_arrival, (stand_in.__bases__[0],)
 
 

@@ -5,11 +5,12 @@ import atexit
 import dataclasses
 import weakref
 from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, nullcontext
 
 import torch
 from vllm.lora.request import LoRARequest
 from vllm.outputs import RequestOutput
+from vllm.platforms import current_platform
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
@@ -20,6 +21,7 @@ from promptwire.engine_bridge._vllm.adapters import Adapters
 from promptwire.engine_bridge._vllm.capabilities import CAPABILITIES
 from promptwire.engine_bridge._vllm.embedding_table import EmbeddingTable
 from promptwire.engine_bridge._vllm.failures import engine_died, translated
+from promptwire.engine_bridge._vllm.gate import Gate
 from promptwire.engine_bridge._vllm.outputs import engine_output
 from promptwire.engine_bridge._vllm.pinning import PinnedSessions
 from promptwire.engine_bridge._vllm.prompts import PromptBuilder
@@ -40,6 +42,8 @@ class VllmEngine:
         self._prompts = PromptBuilder(config, llm.renderer, special_ids)
         self._pinned = PinnedSessions(llm, self._prompts)
         self._adapters = Adapters(llm, model)
+        has_adapters = "lora_adapter" in self.capabilities.parameters
+        self._gate = Gate() if has_adapters and current_platform.device_type == "cpu" else None
         self._table = EmbeddingTable(model, config.dtype, setup.options)
         self._closing: asyncio.Future[None] | None = None
         # Registered last, so that it runs before multiprocessing waits for vLLM's processes.
@@ -67,16 +71,17 @@ class VllmEngine:
             else:
                 outputs = self._unpinned(request, params, adapter)
             first, finished = True, False
-            try:
-                async with aclosing(outputs):
-                    async for output in outputs:
-                        delta = engine_output(output, request, first=first)
-                        first, finished = False, delta.finish_reason is not None
-                        yield delta
-            finally:
-                if not finished and self._closing is None:
-                    # vLLM aborts only a request that it had finished submitting.
-                    await self.llm.abort(request.request_id)
+            async with self._gate.admit(adapter is None) if self._gate else nullcontext():
+                try:
+                    async with aclosing(outputs):
+                        async for output in outputs:
+                            delta = engine_output(output, request, first=first)
+                            first, finished = False, delta.finish_reason is not None
+                            yield delta
+                finally:
+                    if not finished and self._closing is None:
+                        # vLLM aborts only a request that it had finished submitting.
+                        await self.llm.abort(request.request_id)
 
     async def score(self, pairs: Sequence[TokenInputs]) -> list[float]:
         with self._our_errors():
@@ -102,7 +107,8 @@ class VllmEngine:
             # vLLM's shutdown cancels the task that would have told the open requests. The second
             # call is for those that were being prepared during the first.
             self.llm.output_processor.propagate_error(EngineDeadError())
-            await asyncio.to_thread(self.shut_down)
+            if self.shut_down.alive:  # At exit it has run, and no thread can be started.
+                await asyncio.to_thread(self.shut_down)
             self.llm.output_processor.propagate_error(EngineDeadError())
             atexit.unregister(self.shut_down)
 
@@ -151,6 +157,7 @@ def _capabilities(llm: AsyncLLM) -> Capabilities:
     config, processor = llm.model_config, llm.renderer.mm_processor
     generates = config.runner_type == "generate"
     media = processor.info.allowed_mm_limits if processor else {}
+    has_adapters = llm.vllm_config.lora_config is not None
     holds = {
         "embeds": config.enable_prompt_embeds,
         "mixed_embeds": config.enable_prompt_embeds,
@@ -163,6 +170,7 @@ def _capabilities(llm: AsyncLLM) -> Capabilities:
     return dataclasses.replace(
         CAPABILITIES,
         features=frozenset(name for name in CAPABILITIES.features if holds.get(name, True)),
+        parameters=CAPABILITIES.parameters - (set() if has_adapters else {"lora_adapter"}),
         max_model_len=config.max_model_len,
         max_logprobs=None if config.max_logprobs == -1 else config.max_logprobs,
     )

@@ -72,6 +72,8 @@ def _start(setup: EngineSetup) -> "VllmEngine":
             config = arguments.create_engine_config()
         except (ValueError, TypeError, NotImplementedError, AssertionError) as error:
             raise InputError(f"vLLM refused its options: {account(error)}") from error
+        except (RuntimeError, OSError) as error:
+            raise EngineError(f"vLLM did not start: {account(error)}") from error
         llm = _spawn(config, arguments)
     try:
         return VllmEngine(llm, setup)

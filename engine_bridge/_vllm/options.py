@@ -107,9 +107,11 @@ def _defaults(setup: EngineSetup) -> dict[str, Any]:
 
     model = setup.preprocessor.model
     generates = model.task == "generate"
+    # From 0.35, vLLM has a runner for CPUs without Triton, which would not start with embeddings.
+    ids_only = getattr(current_platform, "uses_standalone_cpu_model_runner", lambda: False)()
     defaults: dict[str, Any] = {
         "runner": "generate" if generates else "pooling",
-        "enable_prompt_embeds": generates and not model.is_encoder_decoder,
+        "enable_prompt_embeds": generates and not model.is_encoder_decoder and not ids_only,
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
         # The trial run with the largest media sizes a GPU's cache. A CPU would take minutes on it.

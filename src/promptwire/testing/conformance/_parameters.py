@@ -118,7 +118,7 @@ class ParameterTests(Suite):
     ) -> None:
         cases = [make(reference) for make in _GREEDY_CASES.values()]
         usable = [case for case in cases if declares(bridge, *ENGINE_PARAMETERS.intersection(case))]
-        each = [greedy(bridge, 2 + i % 4, **case) for i, case in enumerate([{}, *usable])]
+        each = [greedy(bridge, 3 + i % 3, **case) for i, case in enumerate([{}, *usable])]
         results = bridge.complete_batch([PROMPT] * len(each), each)
         prompt = reference.encode(PROMPT)
         all_logits = reference.logits(prompt, [result.token_ids for result in results])

@@ -26,8 +26,8 @@ def refused_unless_declared(bridge: Bridge, *names: str) -> AbstractContextManag
 
 def greedy(bridge: Bridge, max_tokens: int = 6, **fields: Any) -> SamplingParams:
     """Greedy parameters, with logprobs where the engine has them."""
-    defaults = {"temperature": 0, "logprobs": 0 if declares(bridge, "logprobs") else None}
-    return SamplingParams(max_tokens=max_tokens, **defaults | fields)
+    logprobs = 0 if declares(bridge, "logprobs") else None
+    return SamplingParams(max_tokens=max_tokens, temperature=0, logprobs=logprobs).replace(**fields)
 
 
 class Suite:

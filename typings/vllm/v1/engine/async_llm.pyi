@@ -1,0 +1,45 @@
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from vllm.config import ModelConfig, VllmConfig
+from vllm.engine.protocol import StreamingInput
+from vllm.lora.request import LoRARequest
+from vllm.outputs import PoolingRequestOutput, RequestOutput
+from vllm.pooling_params import PoolingParams
+from vllm.renderers import BaseRenderer
+from vllm.sampling_params import SamplingParams
+from vllm.v1.executor import Executor
+
+class _OutputProcessor:
+    def propagate_error(self, e: Exception) -> None: ...
+
+class AsyncLLM:
+    model_config: ModelConfig
+    output_processor: _OutputProcessor
+    renderer: BaseRenderer
+    vllm_config: VllmConfig
+    def __init__(
+        self,
+        vllm_config: VllmConfig,
+        executor_class: type[Executor],
+        log_stats: bool,
+        *,
+        log_requests: bool = ...,
+    ) -> None: ...
+    @property
+    def errored(self) -> bool: ...
+    def generate(
+        self,
+        prompt: dict[str, Any] | AsyncGenerator[StreamingInput],
+        sampling_params: SamplingParams,
+        request_id: str,
+        *,
+        lora_request: LoRARequest | None = ...,
+    ) -> AsyncGenerator[RequestOutput]: ...
+    def encode(
+        self, prompt: dict[str, Any], pooling_params: PoolingParams, request_id: str
+    ) -> AsyncGenerator[PoolingRequestOutput]: ...
+    async def abort(self, request_id: str) -> None: ...
+    async def add_lora(self, lora_request: LoRARequest) -> bool: ...
+    async def get_supported_tasks(self) -> tuple[str, ...]: ...
+    def shutdown(self, timeout: float | None = ...) -> None: ...
