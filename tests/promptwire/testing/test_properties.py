@@ -14,39 +14,13 @@ from support.equality import comparable
 
 FEW = settings(max_examples=settings().max_examples // 4)
 
-KEYS = st.sampled_from(
-    [
-        "prompt",
-        "prompt_token_ids",
-        "token_type_ids",
-        "prompt_embeds",
-        "encoder_prompt",
-        "decoder_prompt",
-        "data",
-        "data_format",
-        "messages",
-        "tools",
-        "role",
-        "content",
-        "type",
-        "text",
-        "image",
-        "audio",
-        "video",
-        "image_url",
-        "url",
-        "cache_salt",
-        "multi_modal_data",
-        "multi_modal_uuids",
-        "mm_processor_kwargs",
-        "chat_template_kwargs",
-        "encoder",
-        "decoder",
-        "trust_content",
-        "tool_calls",
-        "size",
-    ]
-)
+NAMES = """
+    prompt prompt_token_ids token_type_ids prompt_embeds encoder_prompt decoder_prompt data
+    data_format messages tools role content type text image audio video image_url url cache_salt
+    multi_modal_data multi_modal_uuids mm_processor_kwargs chat_template_kwargs encoder decoder
+    trust_content tool_calls size
+"""
+KEYS = st.sampled_from(NAMES.split())
 WORDS = st.sampled_from(["user", "token", "embeds", "multimodal", "openai-chat", "<image>", ""])
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.binary(max_size=4)
 ANYTHING = st.recursive(

@@ -26,7 +26,7 @@ def text_prompts(
 def tokens_prompts(
     *, preprocessor: InputPreprocessor | None = None, max_size: int = 32
 ) -> st.SearchStrategy[TokensPrompt]:
-    """Up to `max_size` ids as a list, tuple, array or tensor, the table's first and last among them."""
+    """Up to `max_size` ids as a list, tuple, array or tensor, to the ends of the model's table."""
     check_size(max_size, "max_size")
     target = target_of(preprocessor)
     required: dict[str, st.SearchStrategy[Any]] = {
@@ -40,7 +40,7 @@ def tokens_prompts(
 def embeds_prompts(
     *, preprocessor: InputPreprocessor | None = None, max_size: int = 8
 ) -> st.SearchStrategy[EmbedsPrompt]:
-    """Up to `max_size` rows in any float dtype, as a tensor or array, with or without a batch axis."""
+    """Up to `max_size` rows of any float dtype: a tensor or array, at times with a batch axis."""
     check_size(max_size, "max_size")
     target = target_of(preprocessor)
     if target.is_encoder_decoder:

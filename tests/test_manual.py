@@ -1,0 +1,61 @@
+"""Runs the manual's code and the examples."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+# A block under `<!-- needs: ... -->` needs a GPU, a server or a cluster, and is only compiled.
+BLOCK = re.compile(r"^(<!-- needs: .*? -->\n+)?```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
+)
+def test_a_pages_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, lines = page.read_text(), []
+    for block in BLOCK.finditer(text):
+        compile(block[2], str(page), "exec")
+        if not block[1]:
+            # Each line keeps its number in the page, for the traceback.
+            lines += [""] * (text.count("\n", 0, block.start(2)) - len(lines))
+            lines += block[2].splitlines()
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(lines))
+    names = runpy.run_path(str(script), run_name="__main__")
+    for name, test in names.items():
+        if name.startswith("test_"):
+            test()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if page.name not in readme] == []
+
+
+def run_example(name, capsys):
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    return capsys.readouterr().out.splitlines()
+
+
+def test_the_library_example_answers_each_kind_of_prompt(capsys):
+    *france, spain = run_example("complete.py", capsys)
+    assert france == ["text:  Paris", "ids:  Paris", "embeddings:  Paris"]
+    assert "Madrid" in spain
+
+
+def test_the_session_example_builds_on_its_first_reply(capsys):
+    first, second = run_example("streaming_session.py", capsys)
+    assert first == " Paris"
+    assert "Seine" in second
