@@ -7,9 +7,10 @@ from typing import Any, cast
 from promptwire.engine_bridge._options import BridgeOptions, Model, PreprocessorOptions
 from promptwire.engine_bridge._protocol import Engine
 from promptwire.engine_bridge._runtime import CLOSED, Runtime
-from promptwire.engine_bridge._selection import check_dtype, check_engine, open_engine
+from promptwire.engine_bridge._selection import check_engine, open_engine
 from promptwire.engine_bridge._setup import EngineSetup
 from promptwire.inputs import EngineError, InputError, Limits, SamplingParams
+from promptwire.inputs._dtypes import check_dtype
 from promptwire.inputs._limits import DEFAULT_LIMITS
 from promptwire.inputs._values import check_float, check_keys, check_mapping, describe
 from promptwire.preprocess import InputPreprocessor

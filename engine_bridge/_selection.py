@@ -15,12 +15,6 @@ from promptwire.inputs._values import check_keys, describe
 EngineChoice: TypeAlias = Literal["auto", "transformers", "vllm"] | str | Sequence[str] | Engine
 
 _NAMES = ("auto", "transformers", "vllm")
-_DTYPES = {
-    "auto": "auto",
-    **dict.fromkeys(("float32", "f32", "fp32", "float"), "float32"),
-    **dict.fromkeys(("float16", "f16", "fp16", "half"), "float16"),
-    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
-}
 
 _log = logging.getLogger("promptwire")
 
@@ -48,13 +42,6 @@ def check_engine(engine: object) -> str | tuple[str, ...] | Engine:
         'engine must be "auto", "transformers", "vllm", a URL, a list of URLs or an Engine, '
         f"not {describe(engine)}"
     )
-
-
-def check_dtype(dtype: object) -> str:
-    """The usual name of a dtype, from any of its names or from torch's object."""
-    name = str(dtype).removeprefix("torch.")
-    check_keys([name], _DTYPES, noun="dtype")
-    return _DTYPES[name]
 
 
 async def open_engine(choice: str | tuple[str, ...] | Engine, setup: EngineSetup) -> Engine:

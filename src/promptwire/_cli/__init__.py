@@ -1,8 +1,10 @@
 """The `promptwire` command: it finds a subcommand, and turns a failure into one line."""
 
 import importlib
+import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -49,8 +51,12 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 
 def _run(arguments: list[str]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A reply may hold characters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with cli.make_context("promptwire", arguments) as context:
+        with warnings.catch_warnings(), cli.make_context("promptwire", arguments) as context:
+            warnings.showwarning = lambda message, *_, **__: _report(str(message), "note")
             cli.invoke(context)
         sys.stdout.flush()
     except click.exceptions.Exit as end:
@@ -70,6 +76,6 @@ def _run(arguments: list[str]) -> int:
     return 0
 
 
-def _report(message: str) -> None:
+def _report(message: str, kind: str = "error") -> None:
     line = " ".join(part.strip() for part in message.splitlines() if part.strip())
-    print(f"error: {printable(line)}", file=sys.stderr)
+    print(f"{kind}: {printable(line)}", file=sys.stderr)
