@@ -1,6 +1,22 @@
 """Prompts to model-ready inputs. Synchronous, thread-safe, and it loads no weights."""
 
+from typing import TYPE_CHECKING
+
 from promptwire.preprocess._model import ModelInfo
+from promptwire.preprocess._plugins import IOProcessor
 from promptwire.preprocess._preprocessor import InputPreprocessor
 
-__all__ = ["InputPreprocessor", "ModelInfo"]
+if TYPE_CHECKING:
+    from promptwire.preprocess._media import MediaCacheStats
+
+__all__ = ["IOProcessor", "InputPreprocessor", "MediaCacheStats", "ModelInfo"]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        # The media code imports NumPy, which text has no need of.
+        if name == "MediaCacheStats":
+            from promptwire.preprocess._media import MediaCacheStats
+
+            return MediaCacheStats
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

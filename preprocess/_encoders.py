@@ -1,6 +1,5 @@
 """Three ways from text to ids, with no special tokens added. The quickest right one is used."""
 
-import json
 import logging
 import sys
 from array import array
@@ -154,8 +153,10 @@ def _load_fastokens(backend: Any) -> Any:
     import fastokens
 
     # Special tokens are added by the caller, and fastokens cannot load every post-processor.
-    spec = json.loads(backend.to_str()) | {"post_processor": None}
-    return fastokens.Tokenizer.from_json_str(json.dumps(spec))
+    post_processor, backend.post_processor = backend.post_processor, None
+    spec = backend.to_str()
+    backend.post_processor = post_processor
+    return fastokens.Tokenizer.from_json_str(spec)
 
 
 def _raise_if_interrupt(error: BaseException) -> None:

@@ -152,7 +152,12 @@ class Pipeline:
             self._io_processors,
             limits=self.limits,
             placeholder=lambda modality: self.media.spelling(modality),
+            has_template=self._has_chat_template,
         )
+
+    def _has_chat_template(self) -> bool:
+        owners = (self.media.processor, self.tokenizer.reference)
+        return bool(self._chat_template) or any(getattr(o, "chat_template", None) for o in owners)
 
 
 def pipeline_of(preprocessor: "InputPreprocessor") -> Pipeline:

@@ -32,13 +32,7 @@ class TextTokenizer:
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self.reference = tokenizer
-        self._own = tokenizer
-        self._backend: Any = None
-        if hasattr(tokenizer, "backend_tokenizer"):
-            # Each call to a Rust-backed tokenizer sets truncation and padding on its backend,
-            # so the caller's calls and ours must not share one.
-            self._own = copy.deepcopy(tokenizer)
-            self._backend = self._own.backend_tokenizer
+        self._own, self._backend = _private_copy(tokenizer)
         self._encoder = choose_encoder(self._own, self._backend)
         self._kind = type(self._backend.model).__name__ if self._backend is not None else None
         self._cuts = CutFinder(self._encoder, self._kind)
@@ -155,6 +149,23 @@ class TextTokenizer:
             and self._own.unk_token_id not in ids
             and self._encoder.encode(anchor + "a")[len(ids) :] != spaced
         ]
+
+
+def _private_copy(tokenizer: "PreTrainedTokenizerBase") -> "tuple[PreTrainedTokenizerBase, Any]":
+    """The tokenizer with a Rust backend of its own, and that backend; or itself, and `None`.
+
+    Each call sets truncation and padding on the backend, so the caller's must not share ours.
+    """
+    from tokenizers import Tokenizer
+
+    try:
+        shared = tokenizer.backend_tokenizer
+        backend = Tokenizer.from_str(shared.to_str())
+    except Exception:  # It has none, or one with a step in Python, which cannot be copied.
+        return tokenizer, None
+    own = copy.copy(tokenizer)
+    vars(own).update({key: backend for key, value in vars(own).items() if value is shared})
+    return own, backend
 
 
 def as_list(ids: Sequence[int]) -> list[int]:
