@@ -1,0 +1,1 @@
+"""Times promptwire beside its peers. Run it with scripts/benchmark."""

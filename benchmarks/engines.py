@@ -1,0 +1,152 @@
+"""Generation through the bridge, beside the same engine called directly."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
+
+from benchmarks.contenders import SMOLLM, US
+from benchmarks.corpus import Corpus
+from benchmarks.growth import TOLERANCE
+from benchmarks.rows import Row, speedup
+from benchmarks.worker import BenchmarkError, Worker
+
+_REQUESTS, _TOKENS = 16, 32
+_TURNS, _CHUNK_TOKENS, _REPLY_TOKENS = 10, 96, 4
+
+Times = dict[str, list[float]]
+Generate = Callable[[list[str]], Awaitable[list[list[int]]]]
+
+
+def run_embedded(repeats: int, seed: int) -> Iterator[Row]:
+    with Worker() as worker:
+        batches, larger, turns = worker.call("engines.embedded", min(repeats, 5), seed)
+    row = speedup("embedded", "Embedded engine, 16 requests of 32 tokens", batches, 0.9)
+    yield row
+    yield speedup("embedded", "Embedded engine, first token of turn 10", turns, 4)
+    figures = {"16": row.figures[US], "160": 1000 * larger}
+    name, growth = "Embedded engine, ten times the requests", figures["160"] / figures["16"] / 10
+    yield Row("embedded", name, growth, "x the time per request", None, TOLERANCE, figures)
+
+
+def run_vllm(repeats: int, seed: int) -> Iterator[Row]:
+    with Worker() as worker:
+        times = worker.call("engines.vllm", repeats, seed)
+    yield speedup("vllm", "Bridge to vLLM, 16 requests of 32 tokens", times, 0.97)
+
+
+def embedded(repeats: int, seed: int) -> tuple[Times, float, Times]:
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    from promptwire import AsyncBridge
+
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM, padding_side="left")
+
+    async def generate(texts: list[str]) -> list[list[int]]:
+        batch = tokenizer(texts, padding=True, return_tensors="pt")
+        lengths = {"min_new_tokens": _TOKENS, "max_new_tokens": _TOKENS}
+        return model.generate(**batch, **lengths, do_sample=False)[:, -_TOKENS:].tolist()
+
+    async def main() -> tuple[Times, float, Times]:
+        async with AsyncBridge(model, engine="transformers") as bridge:
+            batches = await _race({US: _through(bridge), "generate": generate}, repeats, seed)
+            start = time.perf_counter()
+            await _through(bridge)(Corpus(seed).texts(10 * _REQUESTS, 24))
+            larger = time.perf_counter() - start
+            return batches, larger, await _tenth_turns(bridge, min(repeats, 3), seed)
+
+    return asyncio.run(main())
+
+
+def vllm(repeats: int, seed: int) -> Times:
+    import vllm
+    from vllm.sampling_params import RequestOutputKind
+
+    from promptwire import AsyncBridge
+
+    params = vllm.SamplingParams(
+        temperature=0, min_tokens=_TOKENS, max_tokens=_TOKENS, output_kind=RequestOutputKind.DELTA
+    )
+
+    async def main() -> Times:
+        options = {"enforce_eager": True}
+        bridge = AsyncBridge(SMOLLM, engine="vllm", dtype="float32", engine_options=options)
+        async with bridge:
+            # The bridge's own AsyncLLM, so that both run on one engine with the same settings.
+            llm = bridge._launcher.started.engine.llm
+
+            async def one(text: str) -> list[int]:
+                stream = llm.generate(_salted(text), params, uuid.uuid4().hex)
+                return [token async for output in stream for token in output.outputs[0].token_ids]
+
+            async def bare(texts: list[str]) -> list[list[int]]:
+                return await asyncio.gather(*map(one, texts))
+
+            return await _race({US: _through(bridge), "bare AsyncLLM": bare}, repeats, seed)
+
+    return asyncio.run(main())
+
+
+def _salted(text: str) -> dict[str, str]:
+    """A prompt that the other contender's run has left nothing in the cache for."""
+    return {"prompt": text, "cache_salt": uuid.uuid4().hex}
+
+
+def _through(bridge: Any) -> Generate:
+    from promptwire import SamplingParams
+
+    params = SamplingParams(temperature=0, min_tokens=_TOKENS, max_tokens=_TOKENS)
+
+    async def one(text: str) -> list[int]:
+        stream = bridge.generate(_salted(text), params)
+        return [token async for delta in stream for token in delta.token_ids]
+
+    async def generate(texts: list[str]) -> list[list[int]]:
+        return await asyncio.gather(*map(one, texts))
+
+    return generate
+
+
+async def _race(contenders: dict[str, Generate], repeats: int, seed: int) -> Times:
+    times: Times = {name: [] for name in contenders}
+    names = list(contenders)
+    for repeat in range(-1, repeats):
+        texts = Corpus([seed, repeat]).texts(_REQUESTS, 24)
+        names.reverse()
+        replies = []
+        for name in names:
+            start = time.perf_counter()
+            replies.append(await contenders[name](texts))
+            if repeat >= 0:
+                times[name].append(time.perf_counter() - start)
+        # Rounding depends on how requests fall into batches, and may flip one near tie.
+        if sum(ours != theirs for ours, theirs in zip(*replies, strict=True)) > 1:
+            raise BenchmarkError(f"the replies of {names} differ")
+    return times
+
+
+async def _tenth_turns(bridge: Any, repeats: int, seed: int) -> Times:
+    from promptwire import SamplingParams
+
+    reply = SamplingParams(temperature=0, max_tokens=_REPLY_TOKENS, ignore_eos=True)
+    first = SamplingParams(temperature=0, max_tokens=1)
+    times: Times = {US: [], "a fresh request": []}
+    for repeat in range(repeats):
+        texts = Corpus([seed, "turns", repeat]).texts(_TURNS, _CHUNK_TOKENS)
+        chunks = [bridge.preprocessor.token_ids(text)[:_CHUNK_TOKENS] for text in texts]
+        async with bridge.session() as session:
+            for chunk in chunks[:-1]:
+                await session.complete(chunk, reply)
+            start = time.perf_counter()
+            ours = await session.complete(chunks[-1], first)
+            middle = time.perf_counter()
+            prompt = {"prompt_token_ids": ours.prompt_token_ids, "cache_salt": uuid.uuid4().hex}
+            fresh = await bridge.complete(prompt, first)
+            times[US].append(middle - start)
+            times["a fresh request"].append(time.perf_counter() - middle)
+        if fresh.token_ids != ours.token_ids or fresh.cached_tokens:
+            raise BenchmarkError("the fresh request gave another token, or was served from a cache")
+    return times
