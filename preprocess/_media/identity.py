@@ -1,11 +1,13 @@
 """An item's key: a hash of the salt, the processor's options, and its uuid or its content."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from types import SimpleNamespace
+from typing import IO, Any, cast
 
 import numpy as np
 from blake3 import blake3
+from PIL import Image
 
 from promptwire.inputs._errors import InputError
 from promptwire.inputs._lazy import is_image
@@ -22,26 +24,55 @@ class Scope:
             raise InputError(
                 f"{place} must hold only numbers, strings, lists and dicts: {error}"
             ) from error
-        self.name = _digest([salt, self.options_text])
+        self.name = _hasher([salt, self.options_text]).hexdigest()
 
     def uuid_key(self, modality: str, uuid: str) -> str:
-        return _digest([self.name, modality, "uuid", uuid])
+        return _hasher([self.name, modality, "uuid", uuid]).hexdigest()
 
     def size_key(self, size: tuple[int, int]) -> str:
-        return _digest([self.name, "size", size])
+        return _hasher([self.name, "size", size]).hexdigest()
+
+    def image_key(self, content: Iterable[bytes]) -> str:
+        hasher = _hasher([self.name, "image"])
+        for piece in content:
+            hasher.update(piece)
+        return hasher.hexdigest()
+
+    def likeness_key(self, image: Image.Image) -> str:
+        """The same for equal images and seldom for others, from a few pixels. No identity."""
+        sample = image.resize((16, 16), Image.Resampling.NEAREST).tobytes()
+        return _hasher([self.name, "likeness", image.size]).update(sample).hexdigest()
 
     def content_key(self, modality: str, media: Any) -> str:
         if is_image(media):
-            return _digest([self.name, modality, media.size], media.tobytes())
+            return self.image_key(serialised(media))
         values, about = media
         content = np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
-        return _digest([self.name, modality, values.shape, about], content)
+        return _hasher([self.name, modality, values.shape, about]).update(content).hexdigest()
 
 
-def _digest(header: object, content: bytes | memoryview = b"") -> str:
+def serialised(image: Image.Image) -> list[bytes]:
+    """An RGB image's size and pixels, in pieces, which is quicker than `tobytes`."""
+    pieces: list[bytes] = []
+    _stream(image, pieces.append)
+    return pieces
+
+
+def has_content(image: Image.Image, content: list[bytes]) -> bool:
+    """Whether `serialised(image) == content`, without holding a second copy."""
+    expected = iter(content)
+    agreed: list[bool] = []
+    _stream(image, lambda piece: agreed.append(piece == next(expected, None)))
+    return all(agreed) and len(agreed) == len(content)
+
+
+def _stream(image: Image.Image, write: Callable[[bytes], object]) -> None:
+    image.save(cast(IO[bytes], SimpleNamespace(write=write)), "PPM")
+
+
+def _hasher(header: object) -> blake3:
     # JSON ends by itself, so no header and content can be read as another pair.
-    hasher = blake3(json.dumps(header, sort_keys=True).encode())
-    return hasher.update(content).hexdigest()
+    return blake3(json.dumps(header, sort_keys=True).encode())
 
 
 def _plain(value: Any) -> object:

@@ -12,7 +12,7 @@ from promptwire.inputs._values import at
 from promptwire.preprocess._media.audio import AudioDecoder, is_bare
 from promptwire.preprocess._media.cache import ByteCache
 from promptwire.preprocess._media.counting import TokenCounter
-from promptwire.preprocess._media.identity import Scope
+from promptwire.preprocess._media.identity import Scope, has_content, serialised
 from promptwire.preprocess._media.images import ImageDecoder
 from promptwire.preprocess._media.options import options_for
 from promptwire.preprocess._media.processor import ItemProcessor, Processed
@@ -30,6 +30,8 @@ class Item:
     key: str
     place: str
     has_uuid: bool = False
+    content: list[bytes] | None = None
+    """What an image's key is the hash of."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Entry:
     processed: Processed | None = None
     media: Any = None
     """Kept only under a uuid, which may come again without its data."""
+    content: list[bytes] | None = None
 
 
 class ItemStore:
@@ -50,6 +53,7 @@ class ItemStore:
         self._images = images
         self._cache = cache
         self._counter = TokenCounter(processor)
+        self._by_likeness: ByteCache[str] = ByteCache(2**22)
 
     def identify(
         self,
@@ -84,7 +88,18 @@ class ItemStore:
 
     def by_content(self, modality: str, value: object, scope: Scope, place: str) -> Item:
         media = self._decode(modality, value, scope, place)
-        return Item(modality, media, scope.content_key(modality, media), place)
+        if modality != "image":
+            return Item(modality, media, scope.content_key(modality, media), place)
+        # Comparing an image with its likely twin in the cache is quicker than hashing it.
+        likeness = scope.likeness_key(media)
+        key = self._by_likeness.get(likeness)
+        twin = None if key is None else self._cache.get(key)
+        content = None if twin is None else twin.content
+        if key is None or content is None or not has_content(media, content):
+            content = serialised(media)
+            key = scope.image_key(content)
+            self._by_likeness.put(likeness, key, _ENTRY_BYTES)
+        return Item(modality, media, key, place, content=content)
 
     def reidentify(self, modality: str, value: object, key: str, scope: Scope, place: str) -> Item:
         """An item of processed inputs. Its key stays only if it is known to stand for it."""
@@ -95,7 +110,7 @@ class ItemStore:
         is_same = is_image(entry.media) == is_image(item.media) and (
             scope.content_key(modality, entry.media) == item.key
         )
-        return replace(item, key=key, has_uuid=True) if is_same else item
+        return Item(modality, item.media, key, place, has_uuid=True) if is_same else item
 
     def process(self, item: Item, scope: Scope, *, pixels: bool, counts: bool = True) -> Processed:
         """The item's ids, and with `pixels` its tensors, which belong to the cache."""
@@ -106,7 +121,7 @@ class ItemStore:
             self._cache.count(hit=is_hit)
         if processed is None or not is_hit:
             processed = self._run(item, scope, pixels)
-            self._keep(item, replace(entry, processed=processed))
+            self._keep(item, replace(entry, processed=processed, content=item.content))
         return processed
 
     def remember(self, item: Item, scope: Scope) -> None:
@@ -131,8 +146,11 @@ class ItemStore:
         if item.has_uuid and entry.media is None:
             media = copy_tree(item.media, item.place, self._images.files.limits)
             entry = replace(entry, media=media)
-        held = [entry.media, entry.processed and vars(entry.processed)]
-        self._cache.put(item.key, entry, _ENTRY_BYTES + _size(held))
+        kept = entry.processed or Processed(())
+        size = 8 * len(kept.ids) + _size(
+            [entry.media, entry.content, kept.tensors, kept.token_types]
+        )
+        self._cache.put(item.key, entry, _ENTRY_BYTES + size)
 
     def _by_uuid(self, modality: str, value: object, uuid: str, scope: Scope, place: str) -> Item:
         key = scope.uuid_key(modality, uuid)
@@ -183,6 +201,8 @@ class ItemStore:
 def _size(value: object) -> int:
     if is_tensor(value) or is_array(value):
         return int(value.nbytes)
+    if isinstance(value, bytes):
+        return len(value)
     if is_image(value):
         # Pillow keeps four bytes for each RGB pixel.
         return 4 * value.width * value.height

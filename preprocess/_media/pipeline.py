@@ -4,13 +4,12 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any
 
 from promptwire.inputs._errors import InputError, PromptwireError
 from promptwire.inputs._limits import Limits
 from promptwire.inputs._processed import (
     EncoderDecoderInputs,
-    MultiModalEncDecInputs,
     MultiModalInputs,
     TokenInputs,
 )
@@ -25,8 +24,6 @@ from promptwire.preprocess._tokenizer import TextTokenizer
 if TYPE_CHECKING:
     from promptwire.preprocess._media.expansion import Expander
     from promptwire.preprocess._media.items import Entry
-
-_Inputs = TypeVar("_Inputs", MultiModalInputs, MultiModalEncDecInputs)
 
 
 class MediaPipeline:
@@ -143,16 +140,15 @@ class MediaPipeline:
 
         return join(self._require("the prompt"), first, second, pixels)
 
-    def recheck(self, inputs: _Inputs, *, place: str, pixels: bool) -> _Inputs:
+    def recheck(self, inputs: MultiModalInputs, *, place: str, pixels: bool) -> MultiModalInputs:
         """Processed inputs whose ids, ranges, hashes and tensors all follow from their items."""
         from promptwire.preprocess._media.recheck import recheck
         from promptwire.preprocess._media.speech import recheck_audio
 
         expander = self._require(at(place, "mm_data"))
-        given: Any = inputs
         if self.encodes_audio:
-            return cast(_Inputs, recheck_audio(expander, self._model, given, place, pixels))
-        return cast(_Inputs, recheck(expander, given, place, pixels))
+            return recheck_audio(expander, self._model, inputs, place, pixels)
+        return recheck(expander, inputs, place, pixels)
 
     def encode_audio(
         self,

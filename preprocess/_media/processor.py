@@ -1,8 +1,11 @@
 """The one place that calls a transformers processor: items in, their ids and tensors out."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from promptwire.inputs._errors import InputError, UnsupportedError
 from promptwire.inputs._lazy import Tensor, is_tensor
@@ -54,6 +57,7 @@ class ItemProcessor:
 
     def __init__(self, reference: Any, model: ModelInfo, tokenizer: TextTokenizer) -> None:
         self.reference = reference
+        self._run = _with_planar_rescaling(reference)
         self.parts: dict[str, Any] = {
             modality: getattr(reference, name)
             for modality, names in _PARTS.items()
@@ -120,7 +124,7 @@ class ItemProcessor:
     ) -> Any:
         arguments = options_for(modality, options) | self._arguments(modality, items) | text
         try:
-            return self.reference(**arguments, return_tensors="pt")
+            return self._run(**arguments, return_tensors="pt")
         except ImportError as error:
             raise UnsupportedError(f"{self._name} cannot process {place}: {error}") from error
         except Exception as error:
@@ -164,3 +168,22 @@ class ItemProcessor:
 
 def _follows_tokens(tensor: Tensor, length: int) -> bool:
     return not tensor.is_floating_point() and tuple(tensor.shape[:2]) == (1, length)
+
+
+def _with_planar_rescaling(processor: Any) -> Any:
+    """A twin of the processor that gives the same values sooner.
+
+    Pillow-backed processors work on channels-first views of interleaved pixels, which NumPy
+    steps through three values at a time. Only that memory layout changes here.
+    """
+    images: Any = getattr(processor, "image_processor", None)
+    if getattr(images, "backend", None) != "pil":
+        return processor
+
+    def rescale(image: Any, *args: Any, **kwargs: Any) -> Any:
+        return images.rescale(np.ascontiguousarray(image), *args, **kwargs)
+
+    twin = copy.copy(processor)
+    twin.image_processor = copy.copy(images)
+    twin.image_processor.rescale = rescale
+    return twin

@@ -89,12 +89,12 @@ class Splicer:
     ) -> tuple[list[int], list[int], list[int]]:
         """One item's last text, the ids between, and the next item's first text, once merged."""
         if tail and gap:
-            window = gap[: self._plain_length(gap[:_WINDOW])]
+            window = self._window(gap[:_WINDOW], 1)
             merged = self._merge(tail, window)
             same = _common_length(merged[::-1], window[::-1])
             tail, gap = merged[: len(merged) - same], gap[len(window) - same :]
         if head and gap:
-            start = len(gap) - self._plain_length(gap[: -_WINDOW - 1 : -1])
+            start = len(gap) - len(self._window(gap[-_WINDOW:], -1))
             merged = self._merge(gap[start:], head)
             same = _common_length(merged, gap[start:])
             gap, head = gap[: start + same], merged[same:]
@@ -108,9 +108,16 @@ class Splicer:
         merged = encode("".join(texts))
         if merged == encode(texts[0]) + encode(texts[1]):
             return left + right
-        # Half a character does not survive decoding, and text must never become a control id.
-        is_safe = self.processor.control_ids.isdisjoint(merged) and "\ufffd" not in "".join(texts)
-        return merged if is_safe else left + right
+        # Text must never become a control id.
+        return merged if self.processor.control_ids.isdisjoint(merged) else left + right
+
+    def _window(self, ids: list[int], step: int) -> list[int]:
+        """The most ids from one end that are plain text, and hold no half of a character."""
+        for count in range(self._plain_length(ids[::step]), 0, -1):
+            window = ids[::step][:count][::step]
+            if "\ufffd" not in self.tokenizer.decode(window):
+                return window
+        return []
 
     def _plain_length(self, ids: Sequence[int]) -> int:
         control = self.processor.control_ids

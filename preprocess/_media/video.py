@@ -77,7 +77,7 @@ class VideoDecoder:
         return list(indices)
 
     def _stack(self, frames: Iterable[Array], count: int, place: str) -> Array:
-        stacked = np.empty(0, np.uint8)
+        stacked: Array = np.empty(0, np.uint8)
         for i, frame in enumerate(frames):
             height, width, _ = frame.shape
             if i == 0:

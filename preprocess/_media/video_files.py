@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 # FFmpeg also reads playlists, which would have it open the files and URLs that they name.
 _FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif,apng"
+_MICROSECONDS = 1_000_000
 
 
 class VideoFile:
@@ -36,14 +37,7 @@ class VideoFile:
 
         self._times: list[int] = []
         self._key_times: list[int] = []
-        for packet in container.demux(stream):
-            time = packet.dts if packet.pts is None else packet.pts
-            if packet.is_corrupt:
-                raise InputError(f"{place} is damaged or cut short")
-            if packet.size and time is not None and not packet.is_discard:
-                self._times.append(time)
-                if packet.is_keyframe:
-                    self._key_times.append(time)
+        self._index()
         self._times.sort()
         self.count = len(self._times)
         if not self.count:
@@ -70,6 +64,28 @@ class VideoFile:
             if frame is None:
                 raise InputError(f"{self._place} is damaged or cut short at frame {index}")
             yield np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+
+    def _index(self) -> None:
+        container, end = self._container, 0.0
+        for packet in container.demux():
+            time = packet.dts if packet.pts is None else packet.pts
+            if time is None or not packet.size:
+                continue
+            end = max(end, float((time + (packet.duration or 0)) * (packet.time_base or 0)))
+            if packet.stream.index != self._stream.index:
+                continue
+            if packet.is_corrupt:
+                raise InputError(f"{self._place} is damaged or cut short")
+            if not packet.is_discard:
+                self._times.append(time)
+                if packet.is_keyframe:
+                    self._key_times.append(time)
+        stated = (container.duration or 0) / _MICROSECONDS
+        # Headers round, and the last frame may have no duration of its own.
+        if end < 0.9 * stated - 2 / float(self._stream.average_rate or 1):
+            raise InputError(
+                f"{self._place} is cut short: it ends after {end:g} of its {stated:g} seconds"
+            )
 
     def _seek(self, time: int) -> "tuple[VideoFrame | None, Iterator[VideoFrame]]":
         """A frame at or before the time, and the ones after it."""

@@ -9,7 +9,8 @@ from promptwire.inputs._prompts import Prompt
 class IOProcessor(Protocol):
     """Turns the data of one `data_format` into a prompt. Several threads may call it at once.
 
-    It may also have `post_process(result)`, whose value becomes `result.data`.
+    It may also have `post_process(result)`, whose value becomes `result.data`, and
+    `sampling_params(data, params)`, whose value replaces the request's parameters.
     """
 
     def pre_process(self, data: Any, /) -> Prompt:

@@ -1,8 +1,9 @@
 """Finds the plugin of a data format, runs it, and checks what it gives."""
 
 import threading
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, cast
@@ -10,6 +11,7 @@ from typing import Any, cast
 from promptwire.inputs._errors import InputError, PromptwireError, UnsupportedError
 from promptwire.inputs._limits import Limits
 from promptwire.inputs._prompts import DataPrompt
+from promptwire.inputs._sampling import SamplingParams
 from promptwire.inputs._validation import CheckedPrompt, checked_prompt
 from promptwire.inputs._values import at, check_mapping, check_name, describe, suggestion
 from promptwire.preprocess._plugins.formats import MediaFormat
@@ -26,6 +28,19 @@ class ResolvedPlugin:
 
     name: str
     plugin: IOProcessor
+    data: Any = field(repr=False)
+
+    def sampling_params(self, params: SamplingParams) -> SamplingParams:
+        """The request's parameters, with those that the data sets."""
+        step = getattr(self.plugin, "sampling_params", None)
+        if step is None:
+            return params
+        subject = f"the {self.name!r} plugin"
+        with _blaming(subject):
+            made = step(self.data, params)
+        if not isinstance(made, SamplingParams):
+            raise InputError(f"{subject} gave {describe(made)}, and not SamplingParams")
+        return made
 
     def post_process(self, result: Any) -> Any:
         """What the plugin makes of the result, or `None` if it has no such step."""
@@ -72,12 +87,8 @@ class PluginRegistry:
         name = prompt["data_format"]
         plugin = self._find(name, place)
         subject = f"the {name!r} plugin" + (f" of {place}" if place else "")
-        try:
+        with _blaming(subject):
             made = plugin.pre_process(prompt["data"])
-        except UnsupportedError as error:
-            raise UnsupportedError(f"{subject} cannot run: {error}") from error
-        except Exception as error:
-            raise InputError(f"{subject} failed on its data: {_account(error)}") from error
         try:
             checked: Any = checked_prompt(made, limits=self._limits)
         except InputError as error:
@@ -87,7 +98,7 @@ class PluginRegistry:
         if carried := {key: prompt.get(key) for key in _CARRIED_KEYS if key in prompt}:
             _carry_over(carried, checked, subject)
             checked = checked_prompt(checked, place, self._limits, copy=False)
-        return cast(CheckedPrompt, checked), ResolvedPlugin(name, plugin)
+        return cast(CheckedPrompt, checked), ResolvedPlugin(name, plugin, prompt["data"])
 
     def _find(self, name: str, place: str) -> IOProcessor:
         with self._lock:
@@ -152,6 +163,15 @@ def _carry_over(carried: Mapping[str, Any], made: dict[str, Any], subject: str) 
             target[key] = own | value
         if clash:
             raise InputError(f"{subject} and the data prompt both set {key}, and they disagree")
+
+
+@contextmanager
+def _blaming(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        kind = UnsupportedError if isinstance(error, UnsupportedError) else InputError
+        raise kind(f"{subject} failed on its data: {_account(error)}") from error
 
 
 def _account(error: Exception) -> str:
