@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 from collections import OrderedDict
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -76,7 +77,7 @@ def _adapted(model: Model, files: AdapterFiles) -> Model:
         config.inference_mode = True
         twin = peft.PeftModel(_twin(model), config, low_cpu_mem_usage=True)
         # With low_cpu_mem_usage peft assigns tensors, and so never writes into the shared ones.
-        result = peft.set_peft_model_state_dict(twin, weights, low_cpu_mem_usage=True)
+        result: Any = peft.set_peft_model_state_dict(twin, weights, low_cpu_mem_usage=True)
     except UnsupportedError:
         raise
     except Exception as error:

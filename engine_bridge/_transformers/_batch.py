@@ -27,10 +27,7 @@ def can_batch(sequence: Sequence) -> bool:
     if network.side:
         # Whisper's encoder gives every clip one length, so it needs no mask.
         return not sequence.media or network.model.config.model_type == "whisper"
-    types = sequence.media.get("token_type_ids")
-    # Gemma 3's types mark its images. PaliGemma's mark a prompt that attends in both directions.
-    marks_media = types is None or (types.any() and not types[0, sequence.media_end :].any())
-    return bool(marks_media) and "cross_attention_mask" not in sequence.media
+    return sequence.media.is_self_contained
 
 
 class Batch:
@@ -75,10 +72,10 @@ class Batch:
             self._encoded = encoded = self._encoded or Encoded(self.sequences)
             arguments = encoded.arguments()
             arguments[network.cache_name] = EncoderDecoderCache(self._cache.cache, encoded.cache)
-        elif start == 0 and first.media:
+        elif start < first.media.end:
             # The model places all its media at once. Such a prompt has a batch to itself.
             end = first.prompt_length
-            arguments |= network.placed(first.media)
+            arguments |= network.placed(first.media.after(start))
         arguments |= self._columns(start, end)
         if "logits_to_keep" in network.arguments:
             arguments["logits_to_keep"] = 0 if first.needs_prompt_logits else 1
@@ -183,9 +180,12 @@ def prefill_batches(known: dict[Sequence, tuple[int, States]]) -> list[list[Sequ
             sequence.suspect
             or sequence.needs_prompt_logits
             or sequence.inputs["type"] == "embeds"
-            or (sequence.media and not known[sequence][0])
+            or known[sequence][0] < sequence.media.end
+            or (network.side and sequence.media)
         )
-        kind = sequence if alone else (network, None if network.pads else length)
+        # Beside a row with more to read, one with media would read its placeholders as text.
+        exact = work(sequence) if sequence.media else None
+        kind = sequence if alone else (network, None if network.pads else length, exact)
         group = open_groups.get(kind, [])
         real = sum(map(work, group)) + work(sequence)
         padded = (len(group) + 1) * work(sequence)

@@ -77,6 +77,7 @@ class BeamSearch:
             noise = torch.empty_like(scores).exponential_(generator=self._sequence.generator)
             order = scores.softmax(-1) / noise
         picks = order.topk(count).indices
+        picks = picks[scores[picks].argsort(descending=True, stable=True)]
         tops = top_logprobs(logprobs, self._params.logprobs)
         candidates = []
         for pick, score, logprob in zip(

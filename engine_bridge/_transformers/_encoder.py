@@ -21,7 +21,7 @@ class Encoded:
         self.cache = self._cross.cache
         encoder = network.model.get_encoder()
         if sequences[0].media:
-            output = encoder(**network.placed(sequences[0].media), return_dict=True)
+            output = encoder(**network.placed(sequences[0].media.tensors), return_dict=True)
             self._set(list(output.last_hidden_state))
             return
         rows = [network.tensor(ids_of(prompt_side(s.request.inputs))) for s in sequences]

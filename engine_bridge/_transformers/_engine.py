@@ -19,6 +19,7 @@ from promptwire.engine_bridge._transformers._extra_args import checked_extra_arg
 from promptwire.engine_bridge._transformers._grammar import GrammarCompiler
 from promptwire.engine_bridge._transformers._loading import Options, load_model
 from promptwire.engine_bridge._transformers._mailbox import Mailbox
+from promptwire.engine_bridge._transformers._media import Media
 from promptwire.engine_bridge._transformers._network import Network
 from promptwire.engine_bridge._transformers._scheduler import Scheduler
 from promptwire.engine_bridge._transformers._scoring import score_batch, scoring_batches
@@ -27,6 +28,7 @@ from promptwire.engine_bridge._transformers._worker import Worker
 from promptwire.engine_bridge._transformers.capabilities import CAPABILITIES
 from promptwire.inputs._errors import EngineError, UnsupportedError
 from promptwire.inputs._processed import TokenInputs, prompt_side
+from promptwire.preprocess._pipeline import pipeline_of
 
 _T = TypeVar("_T")
 
@@ -38,6 +40,7 @@ class TransformersEngine:
         options = Options.checked(setup.options)
         self._info = info = setup.preprocessor.model
         self._network: Network | None = Network(load_model(setup, options))
+        self._pipeline = pipeline_of(setup.preprocessor)
         self._adapters = Adapters()
         self._grammars = GrammarCompiler(
             setup.preprocessor.tokenizer, info.vocab_size, info.eos_token_ids
@@ -70,7 +73,8 @@ class TransformersEngine:
         scheduler = self._scheduler
         with self._mailbox.address() as inbox:
             send = partial(self._mailbox.post, inbox)
-            sequence = Sequence(request, network, extra, grammar, send)
+            media = Media(request.inputs, self._pipeline)
+            sequence = Sequence(request, network, media, extra, grammar, send)
             self._worker.submit(lambda: scheduler.waiting.append(sequence))
             try:
                 while True:
@@ -100,7 +104,7 @@ class TransformersEngine:
         def rows() -> Tensor:
             # Autograd refuses a tensor made in inference mode, and the caller may train with it.
             with torch.inference_mode(False), torch.no_grad():
-                return network.embed(network.tensor([ids]))[0].cpu()
+                return network.embed(network.tensor([ids]))[0].detach().cpu()
 
         return await self._call(rows)
 
@@ -115,10 +119,13 @@ class TransformersEngine:
         on_accelerator = network.device.type != "cpu"
         del network
         self._adapters = Adapters()
-        self._worker.stop()
-        await asyncio.to_thread(self._worker.join)
+        # This may run at exit, when no thread can be started to wait on the worker's.
+        with contextlib.suppress(EngineError), self._mailbox.address() as inbox:
+            self._worker.stop()
+            await inbox.get()
+        self._worker.join()
         if on_accelerator:
-            await asyncio.to_thread(torch.accelerator.empty_cache)
+            torch.accelerator.empty_cache()
 
     def _base(self) -> Network:
         if self._network is None:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -63,6 +64,7 @@ class GrammarCompiler:
         self._vocab_size = vocab_size
         self._end_ids = end_ids
         self._index: LLTokenizer | None = None
+        self._added_tokens: list[str] = []
         self._lock = threading.Lock()
 
     def compile(self, form: StructuredOutputs, stop_ids: Sequence[int]) -> Grammar:
@@ -71,27 +73,40 @@ class GrammarCompiler:
         index = self._indexed()
         kind = next(name for name, value in vars(form).items() if value is not None)
         try:
-            if form.json is not None:
-                grammar = LLMatcher.grammar_from_json_schema(form.json)
-            elif form.regex is not None:
-                grammar = LLMatcher.grammar_from_regex(form.regex)
-            else:
-                choices = (json.dumps(choice, ensure_ascii=False) for choice in form.choice or ())
-                grammar = LLMatcher.grammar_from_lark(f"start: TEXT\nTEXT: {' | '.join(choices)}")
-            matcher = LLMatcher(index, grammar, log_level=0)
+            matcher = LLMatcher(index, self._lark(form), log_level=0)
             matcher.compute_bitmask()  # A grammar that nothing matches fails only here.
-            problem = matcher.get_error()
+            problem = matcher.get_error().replace("NoExtensionBias", "no text can match it")
         except ValueError as error:
             problem = str(error)
         if problem:
             raise InputError(f"structured_outputs.{kind} cannot be used: {_brief(problem)}")
         return Grammar(matcher, index.eos_token, stop_ids)
 
+    def _lark(self, form: StructuredOutputs) -> str:
+        from llguidance import regex_to_lark
+
+        if form.json is not None:
+            schema = json.loads(form.json)
+            # Without a bound, a small model can write blanks until its tokens run out.
+            schema.setdefault("x-guidance", {"whitespace_pattern": r"[ \t\r\n]{1,24}"})
+            rule = f"%json {json.dumps(schema)}"
+        elif form.regex is not None:
+            rule = f"/{regex_to_lark(form.regex, 'dw')}/"  # \d and \w are ASCII, as on vLLM
+        else:
+            texts = (json.dumps(choice, ensure_ascii=False) for choice in form.choice or ())
+            rule = "TEXT\nTEXT: " + " | ".join(texts).replace("\x7f", r"\u007f")
+        # Where the text is forced, llguidance allows only the tokenizer's own ids for it.
+        # If the text spells a control token, that id is one that the grammar then refuses.
+        plain = rule.replace("\\", "")
+        spelt = any(token in plain for token in self._added_tokens)
+        return f"%llguidance {json.dumps({'no_forcing': spelt})}\nstart: {rule}"
+
     def _indexed(self) -> "LLTokenizer":
         from llguidance.hf import from_tokenizer
 
         with self._lock:
             if self._index is None:
+                self._added_tokens = [t for t in self._tokenizer.get_added_vocab() if t.strip()]
                 size = max(self._vocab_size, len(self._tokenizer))
                 end_id = self._end_ids[0] if self._end_ids else None
                 try:
@@ -104,5 +119,6 @@ class GrammarCompiler:
 
 
 def _brief(message: str) -> str:
-    """llguidance appends its parser's state and the whole grammar."""
-    return " ".join(message.partition("<state>")[0].split())[:400]
+    """Without llguidance's parser state and its places in the grammar that we wrote."""
+    cause = re.split(r"<state>|\n *\d+ \|", re.sub(r"^at \d+\(\d+\): ", "", message))[0]
+    return " ".join(cause.split())[:400]

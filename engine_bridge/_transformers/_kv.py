@@ -19,7 +19,9 @@ class _GrowingLayer(DynamicLayer):
     The model's mask applies the window.
     """
 
-    buffers: tuple[Tensor, ...] = ()
+    def __init__(self) -> None:
+        super().__init__()
+        self.buffers: tuple[Tensor, ...] = ()
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any

@@ -55,7 +55,7 @@ def load_model(setup: EngineSetup, options: Options) -> Model:
     # Half precision is slow on most CPUs.
     dtype = "float32" if setup.dtype == "auto" and device.type == "cpu" else setup.dtype
     try:
-        model = auto_class.from_pretrained(
+        model, report = auto_class.from_pretrained(
             info.name,
             revision=info.revision,
             trust_remote_code=info.trust_remote_code,
@@ -63,10 +63,16 @@ def load_model(setup: EngineSetup, options: Options) -> Model:
             attn_implementation=options.attn_implementation,
             device_map=options.device_map,
             use_safetensors=True,  # the other format is a pickle
+            output_loading_info=True,
         )
-        return (model if options.device_map is not None else model.to(device)).eval()
+        if options.device_map is None:
+            model.to(device)
     except Exception as error:
         raise EngineError(f"transformers could not load {info.name}: {error}") from error
+    # transformers fills them with random values. A model that only embeds needs no other weight.
+    if report["missing_keys"] and info.task != "none":
+        raise EngineError(f"{info.name} has no weights for {min(report['missing_keys'])}")
+    return model.eval()
 
 
 def _auto_class(config: Any, task: str) -> Any:

@@ -41,9 +41,9 @@ class Network:
 
     def _has_plain_attention(self) -> bool:
         model = self.model
-        if not (isinstance(model, GenerationMixin) and self.cache_name):
+        if not (model.can_generate() and self.cache_name):
             return False
-        config = self.model.config.get_text_config(decoder=True)
+        config = model.config.get_text_config(decoder=True)
         # LongRoPE picks its frequencies by the longest sequence of each call.
         if "longrope" in str(getattr(config, "rope_parameters", "")):
             return False

@@ -101,10 +101,10 @@ class Scheduler:
         self._running = [run for run in self._running if run.sequences]
 
     def _remember(self, batch: Batch, sequence: Sequence) -> None:
-        if self._caches(sequence) and sequence not in self._stale:
-            states = batch.states_of(sequence)
-            if states:
-                self.prefixes.add(sequence.key, states, sequence.request.session_id)
+        # Only a sampled token shows that the states hold no NaN, which would spread to others.
+        sound = sequence.started and sequence not in self._stale
+        if sound and self._caches(sequence) and (states := batch.states_of(sequence)):
+            self.prefixes.add(sequence.key, states, sequence.request.session_id)
 
     def _caches(self, sequence: Sequence) -> bool:
         return bool(self.prefixes.max_bytes) and not sequence.network.side
@@ -180,14 +180,14 @@ class Scheduler:
             return 0, {}
         key = sequence.key
         length, states = self.prefixes.find(key)
-        # The last position is read again for its logits, and media are read all at once or never.
-        length = min(length, len(sequence.ids) - 1)
-        if length < sequence.media_end:
-            length = 0
-        for other in running:
+        length = sequence.media.usable(
+            min(length, len(sequence.ids) - 1),  # The last position is read for its logits.
+            has_own_positions=sequence.own_positions is not None,
+        )
+        for other in running if len(sequence.ids) > length + _WORTH_WAITING else ():
             if not other.started and not other.ended and can_batch(other):
                 shared = min(shared_positions(key, other.key), len(sequence.ids) - 1)
-                if shared >= max(length + _WORTH_WAITING, len(other.ids) // 2, sequence.media_end):
+                if shared >= max(length + _WORTH_WAITING, len(other.ids) // 2, sequence.media.end):
                     other.awaited = True
                     return None
         sequence.cached_tokens = length

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from promptwire.engine_bridge._protocol import EngineOutput, EngineRequest, FinishReason
 from promptwire.engine_bridge._transformers._grammar import Grammar
+from promptwire.engine_bridge._transformers._media import Media
 from promptwire.engine_bridge._transformers._network import Network
 from promptwire.engine_bridge._transformers._prefix_cache import ids_key, prompt_key
 from promptwire.engine_bridge._transformers._processors import Processor, build_processors
 from promptwire.inputs._errors import EngineError, InputError
-from promptwire.inputs._processed import EMBEDDING_ID, decoder_side, ids_of, prompt_side
+from promptwire.inputs._processed import EMBEDDING_ID, decoder_side, ids_of
 
 _LOGPROB_ROWS = 256  # how many positions' distributions are in memory at once
 
@@ -27,6 +28,7 @@ class Sequence:
         self,
         request: EngineRequest,
         network: Network,
+        media: Media,
         extra: Mapping[str, Any],
         grammar: Grammar | None,
         send: Callable[[EngineOutput | Exception], None],
@@ -41,15 +43,7 @@ class Sequence:
         """The prompt and the reply so far."""
         self.ids[0] = extra.get("decoder_start_token_id", self.ids[0])
         self.prompt_length = len(self.ids)
-        source = prompt_side(request.inputs)
-        self.media: Mapping[str, Any] = (
-            source["mm_kwargs"] if source["type"] == "multimodal" else {}
-        )
-        self.media_end = 0
-        """The position after the decoder's last media item."""
-        if self.inputs["type"] == "multimodal":
-            ranges = self.inputs["mm_placeholders"].values()
-            self.media_end = max((sum(span) for spans in ranges for span in spans), default=0)
+        self.media = media
         self.deadline = time.monotonic() + extra.get("max_time", math.inf)
         self.cached_tokens = 0
         self.ended = False
@@ -78,7 +72,7 @@ class Sequence:
 
     @cached_property
     def own_positions(self) -> Tensor | None:
-        return self.network.own_positions(self.ids[: self.prompt_length], self.media)
+        return self.network.own_positions(self.ids[: self.prompt_length], self.media.tensors)
 
     @cached_property
     def history(self) -> Tensor:

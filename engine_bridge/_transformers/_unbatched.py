@@ -5,6 +5,7 @@ This serves beams, and the models whose state cannot be cut and joined, such as 
 
 import copy
 from collections.abc import Iterator
+from inspect import signature
 from typing import Any
 
 import torch
@@ -79,8 +80,11 @@ class _Decoder:
             use_cache=sequence.extra.get("use_cache", True),
             decoder_start_token_id=sequence.ids[0] if network.side else None,
         )
-        if sequence.inputs["type"] == "embeds" and not config.use_cache:
-            raise UnsupportedError("extra_args.use_cache cannot be off for a prompt of embeddings")
+        if sequence.inputs["type"] == "embeds":
+            if not config.use_cache:
+                raise UnsupportedError("extra_args.use_cache cannot be off for prompt_embeds")
+            if "inputs_embeds" not in signature(twin.prepare_inputs_for_generation).parameters:
+                raise UnsupportedError(f"{type(twin).__name__} cannot generate from prompt_embeds")
         prepared: Any = GenerationMixin.generate(
             twin, generation_config=config, custom_generate=_hand_back, **_arguments(sequence)
         )
@@ -133,7 +137,7 @@ def _hand_back(
 def _arguments(sequence: Sequence) -> dict[str, Any]:
     network = sequence.network
     source = prompt_side(sequence.request.inputs)
-    arguments = network.placed(sequence.media)
+    arguments = network.placed(sequence.media.tensors)
     if network.side:
         arguments["decoder_input_ids"] = network.tensor([sequence.ids])
         if sequence.media and network.model.main_input_name != "input_ids":

@@ -38,8 +38,8 @@ class Worker:
         # Python joins other threads before it runs exit handlers, so this one must be a daemon.
         # But a daemon that is inside torch when the interpreter ends aborts the process.
         self._thread = threading.Thread(target=self._run, name="promptwire-engine", daemon=True)
-        self._thread.start()
         atexit.register(self.join)
+        self._thread.start()
 
     def submit(self, task: Task) -> None:
         """`task` must not raise."""
@@ -54,7 +54,6 @@ class Worker:
         """Stop, and wait for the model call that is under way."""
         self.stop()
         self._thread.join()
-        atexit.unregister(self.join)
 
     def _run(self) -> None:
         failure = None
@@ -62,16 +61,13 @@ class Worker:
             with torch.inference_mode():
                 while not self._stopped:
                     self._run_tasks()
-                    for step in self._scheduler.round():
-                        self._perform(step)
-                    self._after_step()
+                    self._run_round()
         except BaseException as error:
             failure = error
         finally:
             self._scheduler.clear()
             self._on_end(failure)
-            # The exit handler keeps this object, which must not keep the model.
-            del self._scheduler, self._evaluating, self._after_step, self._on_end
+            atexit.unregister(self.join)
 
     def _run_tasks(self) -> None:
         if self._scheduler.busy:
@@ -83,12 +79,15 @@ class Worker:
                 task()
         self._after_step()
 
-    def _perform(self, step: Task) -> None:
-        if not self._stopped:
+    def _run_round(self) -> None:
+        for step in self._scheduler.round():
+            if self._stopped:
+                return
             # The model is back in its own mode before a caller hears of the step.
             with self._evaluating():
                 step()
             self._after_step()
+        self._after_step()
 
     def _next_burst(self) -> list[Task | None]:
         tasks = [self._tasks.get()]

@@ -69,4 +69,5 @@ CAPABILITIES = Capabilities(
         }
     ),
     extra_args=EXTRA_ARGS,
+    refusals=REFUSED_EXTRA_ARGS,
 )

@@ -133,7 +133,7 @@ class Calls:
         model.register_forward_pre_hook(self._record, with_kwargs=True)
 
     def _record(self, module, args, kwargs):
-        given = kwargs.get("input_ids")
+        given = args[0] if args else kwargs.get("input_ids")
         self.shapes.append(tuple((kwargs["inputs_embeds"] if given is None else given).shape[:2]))
 
     @property
