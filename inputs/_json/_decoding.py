@@ -7,7 +7,7 @@ from typing import Any
 from promptwire.inputs._errors import InputError
 from promptwire.inputs._json._binary import from_base64, image_size, load_image, load_safetensors
 from promptwire.inputs._json._tags import MEMBERS, NON_FINITE, TAG
-from promptwire.inputs._json._text import value_depth
+from promptwire.inputs._json._text import member, value_depth
 from promptwire.inputs._lazy import Image
 from promptwire.inputs._limits import DEFAULT_LIMITS, Limits
 from promptwire.inputs._processed import PlaceholderRange
@@ -34,7 +34,11 @@ def params_from_fields(
     fields: object, place: str, base: SamplingParams | None = None
 ) -> SamplingParams:
     """`base`, or the defaults, with these decoded fields changed."""
-    changes = dict(check_mapping(fields, place))
+    # JSON has one kind of number, and pandas writes an integer from a column with gaps as 2.0.
+    changes: dict[str, Any] = {
+        name: int(value) if _is_whole(value) else value
+        for name, value in check_mapping(fields, place).items()
+    }
     check_keys(changes, SamplingParams.__dataclass_fields__, place, noun="sampling parameter")
     if isinstance(biases := changes.get("logit_bias"), dict):
         # The keys of a JSON object are strings.
@@ -46,6 +50,10 @@ def params_from_fields(
         return SamplingParams(**changes) if base is None else base.replace(**changes)
     except InputError as error:
         raise InputError(f"{place}: {error}") from None
+
+
+def _is_whole(value: object) -> bool:
+    return isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
 
 
 class _Decoder:
@@ -61,9 +69,7 @@ class _Decoder:
         if TAG in tree:
             return self._decode_tagged(tree, place or "the value", depth)
         self._check_depth(place, depth)
-        return {
-            key: self.decode(item, at(place, key[:100]), depth + 1) for key, item in tree.items()
-        }
+        return {key: self.decode(item, member(place, key), depth + 1) for key, item in tree.items()}
 
     def _check_depth(self, place: str, depth: int) -> None:
         if depth >= value_depth(self._limits):

@@ -11,7 +11,7 @@ from promptwire.inputs._copying import copy_tree
 from promptwire.inputs._errors import InputError
 from promptwire.inputs._json._binary import save_array, save_image, save_tensor, to_base64
 from promptwire.inputs._json._tags import TAG
-from promptwire.inputs._json._text import value_depth
+from promptwire.inputs._json._text import member, value_depth
 from promptwire.inputs._lazy import Image, is_array, is_image, is_tensor
 from promptwire.inputs._limits import DEFAULT_LIMITS, Limits
 from promptwire.inputs._processed import PlaceholderRange
@@ -117,7 +117,7 @@ class _Encoder:
         pairs = [
             [
                 self.encode(key, f"a key of {place or 'the value'}", depth),
-                self.encode(item, at(place, key[:100]) if type(key) is str else place, depth),
+                self.encode(item, member(place, key) if type(key) is str else place, depth),
             ]
             for key, item in mapping.items()
         ]

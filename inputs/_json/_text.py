@@ -7,7 +7,7 @@ from typing import Any
 
 from promptwire.inputs._errors import InputError
 from promptwire.inputs._limits import DEFAULT_LIMITS, Limits
-from promptwire.inputs._values import describe
+from promptwire.inputs._values import at, describe
 
 _TOKEN = re.compile(r'("(?:[^"\\]++|\\.)*+")(\s*+:)?|[\[\]{}]|-?Infinity|NaN|-?\d[\d.eE+-]*+', re.S)
 # Surrogates cannot be written as UTF-8, and `str.splitlines` would break a line at the others.
@@ -17,6 +17,12 @@ _UNSAFE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
 def value_depth(limits: Limits) -> int:
     """How deep a value may be: `max_nesting` bounds its parts, which lie a few levels down."""
     return limits.max_nesting + 8
+
+
+def member(place: str, key: str) -> str:
+    """The place of a key that may hold anything, in a form that can be printed."""
+    key = key[:100]
+    return at(place, key) if key.isprintable() else f"{place}[{key!r}]"
 
 
 def dump(tree: object, *, indent: int | None = None, allow_nan: bool = False) -> str:

@@ -90,7 +90,7 @@ class Generate:
         try:
             params = self._job.params
             if (fields := _from_arrow(row.get("sampling_params"))) is not None:
-                params = params_from_fields(_whole_numbers(fields), "sampling_params", params)
+                params = params_from_fields(fields, "sampling_params", params)
             prompt: Any = (
                 {key: _from_arrow(row[key]) for key in _prompt_columns(row)}
                 if self._to_prompt is None
@@ -117,13 +117,3 @@ def _from_arrow(cell: Any) -> Any:
     if isinstance(cell, numpy.generic):
         cell = cell.item()
     return None if isinstance(cell, float) and math.isnan(cell) else cell
-
-
-def _whole_numbers(fields: Any) -> Any:
-    """A column of integers that has nulls comes as floats."""
-    if not isinstance(fields, dict):
-        return fields
-    return {
-        name: int(value) if isinstance(value, float) and value.is_integer() else value
-        for name, value in fields.items()
-    }

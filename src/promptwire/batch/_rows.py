@@ -47,6 +47,9 @@ class Row:
         fields = decode(self.params_tree, "sampling_params", limits)
         if isinstance(fields, SamplingParams):
             return fields
+        if isinstance(fields, dict):
+            # A table's writer gives each row the other rows' fields too, as null.
+            fields = {name: value for name, value in fields.items() if value is not None}
         return params_from_fields(fields, "sampling_params", defaults)
 
 

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from promptwire.engine_bridge._selection import check_dtype
 from promptwire.evaluation._other_modules import read_transformers, read_vllm
 from promptwire.evaluation._sections import Root, TokenizeKwargs, Tokenizer, read_section
 from promptwire.evaluation._settings import NO_EFFECT, ModelSettings
 from promptwire.evaluation._tensorrt import read_tensorrt
 from promptwire.inputs import InputError, UnsupportedError
+from promptwire.inputs._dtypes import check_dtype
 from promptwire.profiles._files import read_settings
 
 # Passed to a chat template, these would be taken for variables and do nothing.
@@ -52,7 +52,7 @@ def read_config(path: str | os.PathLike[str], overrides: Mapping[str, Any]) -> C
 def config_of(tree: dict[str, Any]) -> Config:
     root = read_section(Root, tree, "")
     settings = _model_settings(root)
-    settings.dtype = check_dtype(settings.dtype)
+    settings.dtype = check_dtype(settings.dtype, "the model's dtype")
     tokenizer = read_section(Tokenizer, root.tokenizer, "tokenizer")
     kwargs = read_section(TokenizeKwargs, root.tokenize_kwargs, "tokenize_kwargs")
 

@@ -11,12 +11,12 @@ from promptwire.engine_bridge import AsyncBridge
 from promptwire.engine_bridge._selection import (
     EngineChoice,
     _why_not_vllm,
-    check_dtype,
     check_engine,
 )
 from promptwire.engine_bridge._setup import EngineSetup
 from promptwire.evaluation._settings import ModelSettings
 from promptwire.inputs import InputError, UnsupportedError
+from promptwire.inputs._dtypes import check_dtype
 from promptwire.preprocess import InputPreprocessor
 
 _GIVE_A_MODEL = "give the Hugging Face model's name or folder there, or with --model"

@@ -106,6 +106,12 @@ def test_a_bad_tagged_object_is_refused(tree, message):
         decode(tree, "x")
 
 
+def test_an_error_under_a_key_with_a_surrogate_can_be_printed():
+    with pytest.raises(InputError) as caught:
+        decode({"\ud800\x1b": {TAG: "tuple"}}, "x")
+    assert str(caught.value).startswith(r"x['\ud800\x1b'] is tagged")
+
+
 def test_the_callers_limits_hold():
     with pytest.raises(InputError, match="max_text_chars"):
         from_json(to_json("Hello"), limits=Limits(max_text_chars=4))

@@ -67,6 +67,15 @@ def test_a_lines_parameters_change_single_fields_of_the_runs(run, source, output
     assert record["top_logprobs"][0] == {str(record["token_ids"][0]): -1.0}
 
 
+def test_parameters_as_a_table_writes_them_are_read(run, source):
+    fields = {"max_tokens": 2.0, "temperature": None, "seed": None}
+    write_lines(source, [{"prompt": "a", "messages": None, "sampling_params": fields}])
+    engine = echo_engine()
+    run(SamplingParams(temperature=0.5, seed=3), engine=engine)
+    (params,) = (request.params for request in engine.requests)
+    assert (params.max_tokens, params.temperature, params.seed) == (2, 0.5, 3)
+
+
 BAD_LINES = [
     (b'{"prompt": "a",}', "not valid JSON at line 3, column 1[56]"),
     (b'{"prompt": "caf\xe9"}', "not valid UTF-8 at column 16"),
