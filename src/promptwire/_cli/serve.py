@@ -100,9 +100,14 @@ def command(
 
         async def run() -> None:
             async with aclosing(bridge):
-                with model.explaining_access():
-                    await routes.start()
-                await serve(routes.app, listener, drain_timeout, announce)
+                await routes.start()
+                await serve(
+                    routes.app,
+                    listener,
+                    drain_seconds=drain_timeout,
+                    on_ready=announce,
+                    fail_requests=bridge.aclose,
+                )
 
         asyncio.run(run())
 

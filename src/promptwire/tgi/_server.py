@@ -3,7 +3,8 @@
 import asyncio
 import signal
 import socket
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 
 import uvicorn
@@ -12,6 +13,7 @@ from fastapi import FastAPI
 from promptwire.inputs._errors import InputError
 
 _BACKLOG = 2048
+_LAST_WORD_SECONDS = 2
 
 
 @contextmanager
@@ -30,28 +32,47 @@ def bound_socket(host: str, port: int) -> Iterator[socket.socket]:
 
 
 async def serve(
-    app: FastAPI, listener: socket.socket, drain_seconds: int, on_ready: Callable[[], None]
+    app: FastAPI,
+    listener: socket.socket,
+    *,
+    drain_seconds: int,
+    on_ready: Callable[[], None],
+    fail_requests: Callable[[], Awaitable[None]],
 ) -> None:
-    """Serve until SIGTERM or SIGINT, and then finish the requests that have begun."""
-    server = _Server(
-        uvicorn.Config(
-            app,
-            lifespan="off",
-            log_level="warning",
-            access_log=False,
-            backlog=_BACKLOG,
-            timeout_graceful_shutdown=drain_seconds,
-        )
+    """Serve until SIGTERM or SIGINT, and then give the requests that have begun time to finish."""
+    config = uvicorn.Config(
+        app, lifespan="off", log_level="warning", access_log=False, backlog=_BACKLOG
     )
+    server = _Server(config, drain_seconds, fail_requests)
     with server.listening_for_signals():
         listener.listen(_BACKLOG)
         on_ready()
         await server.serve([listener])
-    # uvicorn cancels what outlasts the drain, but does not wait for it.
-    await asyncio.gather(*server.server_state.tasks, return_exceptions=True)
 
 
 class _Server(uvicorn.Server):
+    def __init__(
+        self,
+        config: uvicorn.Config,
+        drain_seconds: int,
+        fail_requests: Callable[[], Awaitable[None]],
+    ) -> None:
+        super().__init__(config)
+        self._drain_seconds = drain_seconds
+        self._fail_requests = fail_requests
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # uvicorn's own time limit cancels what is left, which tells its clients nothing.
+        draining = asyncio.create_task(super().shutdown(sockets))
+        deadline = time.monotonic() + self._drain_seconds
+        while not (draining.done() or self.force_exit) and time.monotonic() < deadline:
+            await asyncio.wait([draining], timeout=0.1)
+        await self._fail_requests()
+        await asyncio.wait([draining], timeout=_LAST_WORD_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await asyncio.gather(draining, *self.server_state.tasks)
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         # uvicorn's own raises the signal again, which would end the process before the engine.

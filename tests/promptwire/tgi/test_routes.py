@@ -1,6 +1,7 @@
 """The routes over real HTTP, on a scripted engine that can stall and fail at will."""
 
 import asyncio
+import signal
 from contextlib import asynccontextmanager
 
 import httpx
@@ -11,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from promptwire import AsyncBridge, EngineError, InputError
 from promptwire.testing import ScriptedEngine, ScriptedReply
 from promptwire.tgi import RequestLimits, create_app
-from promptwire.tgi._server import bound_socket
+from promptwire.tgi._server import bound_socket, serve
 from support.models import T5
 from support.tgi import events
 
@@ -123,6 +124,30 @@ async def test_a_full_server_says_so_and_a_hang_up_aborts_and_frees_the_slot(ser
         while "tgi_batch_current_size 0" not in (await client.get("/metrics")).text:
             await asyncio.sleep(0.005)
         assert (await client.post("/generate", json=HELLO)).status_code == 200
+
+
+async def test_what_outlasts_the_drain_gets_an_error_and_a_stuck_upload_is_dropped(pre):
+    bridge = AsyncBridge(pre, engine=(engine := ScriptedEngine([STALL, STALL])))
+    ready = asyncio.Event()
+    options = {"drain_seconds": 0, "on_ready": ready.set, "fail_requests": bridge.aclose}
+    with bound_socket("127.0.0.1", 0) as listener:
+        host, port = listener.getsockname()
+        running = asyncio.create_task(serve(create_app(bridge), listener, **options))
+        await ready.wait()
+        _, upload = await asyncio.open_connection(host, port)
+        upload.write(b"POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{")
+        url = f"http://{host}:{port}"
+        async with httpx.AsyncClient(base_url=url, trust_env=False, timeout=60) as client:
+            waiting = asyncio.gather(
+                client.post("/generate", json=HELLO), client.post("/generate_stream", json=HELLO)
+            )
+            await until(lambda: len(engine.active) == 2)
+            signal.raise_signal(signal.SIGTERM)
+            whole, streamed = await waiting
+        await running
+        upload.close()
+    assert whole.status_code == 424
+    assert events(streamed) == [whole.json()]
 
 
 async def test_one_failed_sequence_of_best_of_aborts_the_other(serving):
