@@ -186,12 +186,12 @@ def test_a_failure_keeps_what_came_before_it(run, script):
     ("flags", "stdin", "message"),
     [
         ("", b"\n", "standard input is empty"),
-        ("", b"caf\xe9", "standard input is not UTF-8"),
+        ("", b"caf\xe9", "standard input is not valid UTF-8"),
         ("-p x -t -1", b"", "temperature is -1.0"),
         ("-p x -n many", b"", "'many' is not a valid integer"),
         ("-p x --repeat-last-n -1", b"", "--repeat-last-n is -1"),
         ("-p x --repeat-penalty 0", b"", "--repeat-penalty is 0.0"),
-        ("-p x --dtype f8", b"", "--dtype is 'f8'"),
+        ("-p x --dtype f8", b"", "unknown --dtype 'f8'"),
         ("-p x --cpu --device mps", b"", "name two devices"),
         ("-p x -m a/b --model-id c/d", b"", "name two models"),
         ("-p x --cpu --use-flash-attn", b"", "needs a CUDA GPU"),
@@ -230,7 +230,7 @@ def test_a_gated_model_says_how_to_get_access(run, monkeypatch):
     monkeypatch.setattr(AutoConfig, "from_pretrained", refuse)
     code, _, err = run("-p", PROMPT, "-m", "gemma-2-2b")
     assert code == 1
-    assert "accept its terms at https://huggingface.co/google/gemma-2-2b, then" in err
+    assert "at https://huggingface.co/google/gemma-2-2b, then log in" in err
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import click
 
 from promptwire._gemma import GEMMA_MODELS
 from promptwire._option_groups import Callback, add_group
+from promptwire.inputs._dtypes import check_dtype
 from promptwire.inputs._errors import InputError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -21,13 +22,6 @@ if TYPE_CHECKING:
     from promptwire.profiles import ModelProfile
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-_DTYPES = {
-    "auto": "auto",
-    **dict.fromkeys(("f32", "float32", "float"), "float32"),
-    **dict.fromkeys(("f16", "float16", "half"), "float16"),
-    **dict.fromkeys(("bf16", "bfloat16"), "bfloat16"),
-}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,19 +38,16 @@ class ModelOptions:
     def preprocessor(self) -> InputPreprocessor:
         from promptwire.preprocess import InputPreprocessor
 
-        with self.explaining_access():
-            return InputPreprocessor.from_pretrained(self.name, **self.preprocessor_options)
+        return InputPreprocessor.from_pretrained(self.name, **self.preprocessor_options)
 
-    @contextmanager
-    def bridge(self) -> Iterator[Bridge]:
+    def bridge(self) -> Bridge:
         """A started bridge, whose default parameters are the profile's."""
         from promptwire.engine_bridge import Bridge
 
-        with self.explaining_access(), Bridge(self.name, **self.bridge_keywords()) as bridge:
-            yield bridge
+        return Bridge(self.name, **self.bridge_keywords())
 
     def async_bridge(self) -> AsyncBridge:
-        """The same, not yet started. Start it inside `explaining_access`."""
+        """The same, not yet started."""
         from promptwire.engine_bridge import AsyncBridge
 
         return AsyncBridge(self.name, **self.bridge_keywords())
@@ -232,8 +223,7 @@ def _bridge_options(
     if cpu and device not in (None, "cpu"):
         raise click.UsageError(f"--cpu and --device {device} name two devices; give one of them")
     device = "cpu" if cpu else device
-    if (dtype_name := _DTYPES.get(dtype.lower().removeprefix("torch."))) is None:
-        raise click.UsageError(f"--dtype is {dtype!r}, but must be one of {', '.join(_DTYPES)}")
+    dtype_name = check_dtype(dtype, "--dtype")
     engine = list(engines) if len(engines) > 1 else engines[0] if engines else "auto"
     options = dict(map(_engine_option, engine_options))
     if use_flash_attn:

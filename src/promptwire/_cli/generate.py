@@ -1,22 +1,17 @@
 """`promptwire generate`: one prompt in, its reply out as it comes."""
 
-import codecs
-import io
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 
 import click
 
+from promptwire._cli._input import read_standard_input
 from promptwire._cli._trace import Trace, tracing
 from promptwire._cli.options import ModelOptions, SamplingOptions, model_options, sampling_options
 from promptwire._terminal import printable
 from promptwire.engine_bridge._results import Delta
-from promptwire.inputs import InputError, Prompt, validate_prompt
-from promptwire.inputs._limits import DEFAULT_LIMITS
-
-# A character has at most four bytes.
-_MAX_BYTES = 4 * DEFAULT_LIMITS.max_text_chars
+from promptwire.inputs import Prompt, validate_prompt
 
 
 @click.command("generate")
@@ -32,7 +27,7 @@ def command(
 ) -> None:
     """Continue a prompt, and stream the reply to standard output."""
     if text is None or text == "-":
-        text = _read_standard_input()
+        text = _piped_prompt()
     prompt: Prompt = {"messages": [{"role": "user", "content": text}]} if chat else text
     validate_prompt(prompt)
     with tracing(save=traced) as trace, model.bridge() as bridge:
@@ -42,19 +37,10 @@ def command(
             _write(_in_order(_timed(deltas, trace)))
 
 
-def _read_standard_input() -> str:
+def _piped_prompt() -> str:
     if sys.stdin is None or sys.stdin.isatty():
         raise click.UsageError("give a prompt with -p, or pipe one to standard input")
-    data = sys.stdin.buffer.read(_MAX_BYTES + 1)
-    if len(data) > _MAX_BYTES:
-        raise InputError(f"standard input has more than {_MAX_BYTES:,} bytes")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"standard input is not UTF-8 text (see byte {error.start})") from None
-    # `echo` and editors end the last line, which is no part of what is to be continued.
-    text = text.replace("\r\n", "\n").removesuffix("\n")
+    text = read_standard_input()
     if not text:
         raise click.UsageError("standard input is empty; give a prompt there, or with -p")
     return text
@@ -80,8 +66,6 @@ def _in_order(deltas: Iterable[Delta]) -> Iterator[str]:
 
 def _write(pieces: Iterable[str]) -> None:
     on_terminal = sys.stdout.isatty()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     last = ""
     try:
         for last in filter(None, pieces):
