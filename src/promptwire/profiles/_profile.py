@@ -234,8 +234,9 @@ class ModelProfile(BaseSettings):
     def _as_pip_takes_them(cls, requirements: Sequence[str]) -> Sequence[str]:
         for text in requirements:
             try:
-                Requirement(text)
-            except (ValueError, SyntaxError, RecursionError):
+                if (marker := Requirement(text).marker) is not None:
+                    marker.evaluate()
+            except (ValueError, KeyError, SyntaxError, RecursionError):
                 raise ValueError(f"{text[:100]!r} is not a requirement like 'peft>=0.19'") from None
         return requirements
 

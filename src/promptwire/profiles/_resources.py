@@ -34,7 +34,7 @@ def check_workers(workers: float) -> float:
     parts = max(workers, 1 / workers)
     if parts > 1024 or not math.isclose(parts, round(parts), rel_tol=0.02):
         raise ValueError("it should be a whole number, or 1 over one (such as 0.5), up to 1024")
-    return workers
+    return float(round(parts)) if workers >= 1 else 1 / round(parts)
 
 
 def vllm_share(workers: float) -> dict[str, Any]:

@@ -66,6 +66,7 @@ def test_an_empty_file_changes_nothing(read, text):
         pytest.param("yaml", "#" * 2**21, "larger than 1,048,576 bytes", id="large"),
         ("json", '{"extras": {"a": NaN}}', "not finite"),
         ("json", '{"url": "\\ud800"}', "lone surrogate"),
+        ("yaml", "requirements: [\"a; os_name ~= 'b'\"]", "is not a requirement"),
         ("toml", "timeout = ", "not valid TOML"),
         ("yaml", "a: 1\nurl: Zoë".encode("cp1252"), r"not UTF-8 text \(line 2\)"),
     ],
