@@ -2,6 +2,8 @@
 
 import threading
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -28,6 +30,7 @@ class ByteCache(Generic[_Value]):
         self._entries: OrderedDict[str, tuple[_Value, int]] = OrderedDict()
         self._bytes = self._hits = self._misses = 0
         self._lock = threading.Lock()
+        self._thread = threading.local()
 
     def get(self, key: str) -> _Value | None:
         with self._lock:
@@ -41,12 +44,32 @@ class ByteCache(Generic[_Value]):
         if size > self._max_bytes:
             return
         with self._lock:
-            if key in self._entries:
-                self._bytes -= self._entries.pop(key)[1]
+            self._remove(key)
             self._entries[key] = value, size
             self._bytes += size
             while self._bytes > self._max_bytes:
                 self._bytes -= self._entries.popitem(last=False)[1][1]
+
+    @contextmanager
+    def undoing(self) -> Iterator[None]:
+        """If the block raises, remove the entries that this thread marked as tentative in it."""
+        keys: list[str] = []
+        outer, self._thread.keys = getattr(self._thread, "keys", None), keys
+        try:
+            yield
+        except BaseException:
+            with self._lock:
+                for key in keys:
+                    self._remove(key)
+            raise
+        finally:
+            self._thread.keys = outer
+        if outer is not None:
+            outer += keys
+
+    def mark_tentative(self, key: str) -> None:
+        if (keys := getattr(self._thread, "keys", None)) is not None:
+            keys.append(key)
 
     def count(self, *, hit: bool) -> None:
         with self._lock:
@@ -62,3 +85,7 @@ class ByteCache(Generic[_Value]):
                 bytes=self._bytes,
                 max_bytes=self._max_bytes,
             )
+
+    def _remove(self, key: str) -> None:
+        if key in self._entries:
+            self._bytes -= self._entries.pop(key)[1]

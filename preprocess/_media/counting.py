@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from PIL import Image
@@ -26,9 +27,8 @@ class TokenCounter:
 
     def __init__(self, processor: ItemProcessor) -> None:
         self._processor = processor
-        self._counter = getattr(processor.reference, "_get_num_multimodal_tokens", None)
+        self._counter: Any = getattr(processor.reference, "_get_num_multimodal_tokens", None)
         self._by_size: ByteCache[tuple[int, ...]] = ByteCache(_MEMORY_BYTES)
-        self._trusted: ByteCache[bool] = ByteCache(_MEMORY_BYTES)
 
     def ids(self, image: Image.Image, scope: Scope, place: str) -> tuple[int, ...] | None:
         """`None` if only the full run can tell."""
@@ -37,31 +37,29 @@ class TokenCounter:
         key = scope.size_key(image.size)
         ids = self._by_size.get(key)
         if ids is None:
-            ids = self._counted(image.size, scope.options) if self._trusts(scope) else None
+            # In transformers 5.19, a counter writes its options into the defaults of its class.
+            if not scope.options and self._is_right:
+                ids = self._counted(image.size)
             ids = ids or self._dry_run(image, scope.options, place)
             if ids is not None:
                 self._by_size.put(key, ids, 8 * len(ids) + 256)
         return ids
 
-    def _trusts(self, scope: Scope) -> bool:
-        trusted = self._trusted.get(scope.options_text)
-        if trusted is None:
-            trusted = all(
-                (counted := self._counted(size, scope.options)) is not None
-                and counted == self._dry_run(Image.new("RGB", size), scope.options, "")
-                for size in _TRIAL_SIZES
-            )
-            self._trusted.put(scope.options_text, trusted, len(scope.options_text) + 256)
-        return trusted
+    @cached_property
+    def _is_right(self) -> bool:
+        return all(
+            (counted := self._counted(size)) is not None
+            and counted == self._dry_run(Image.new("RGB", size), {}, "")
+            for size in _TRIAL_SIZES
+        )
 
-    def _counted(self, size: tuple[int, int], options: Mapping[str, Any]) -> tuple[int, ...] | None:
-        assert self._counter is not None
+    def _counted(self, size: tuple[int, int]) -> tuple[int, ...] | None:
         try:
-            counts = self._counter(image_sizes=[size[::-1]], **options_for("image", options))
-            return (self._processor.placeholders["image"][1],) * int(counts.num_image_tokens[0])
+            count = int(self._counter(image_sizes=[size[::-1]]).num_image_tokens[0])
         except Exception:
             # If the fault is the image's, the run that follows names it.
             return None
+        return (self._processor.placeholders["image"][1],) * count
 
     def _dry_run(
         self, image: Image.Image, options: Mapping[str, Any], place: str

@@ -115,7 +115,8 @@ class ItemStore:
     def process(self, item: Item, scope: Scope, *, pixels: bool, counts: bool = True) -> Processed:
         """The item's ids, and with `pixels` its tensors, which belong to the cache."""
         entry = self._cache.get(item.key) or Entry(scope.name)
-        processed = entry.processed
+        # Without its media, an entry may be of another item that once had this uuid.
+        processed = None if item.has_uuid and entry.media is None else entry.processed
         is_hit = processed is not None and (processed.tensors is not None or not pixels)
         if counts:
             self._cache.count(hit=is_hit)
@@ -146,6 +147,7 @@ class ItemStore:
         if item.has_uuid and entry.media is None:
             media = copy_tree(item.media, item.place, self._images.files.limits)
             entry = replace(entry, media=media)
+            self._cache.mark_tentative(item.key)
         kept = entry.processed or Processed(())
         size = 8 * len(kept.ids) + _size(
             [entry.media, entry.content, kept.tensors, kept.token_types]

@@ -4,6 +4,7 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from promptwire.inputs._errors import InputError, PromptwireError
@@ -84,6 +85,10 @@ class MediaPipeline:
 
     def stats(self) -> MediaCacheStats:
         return self._cache.stats()
+
+    def undoing(self) -> AbstractContextManager[None]:
+        """Around a prompt's whole preparation, so that a refused one binds no uuid to an item."""
+        return self._cache.undoing()
 
     def check_no_placeholders(self, ids: Sequence[int], place: str) -> None:
         """Refuse ids that come with no items, yet have a place for one."""

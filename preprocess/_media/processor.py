@@ -70,7 +70,7 @@ class ItemProcessor:
         for modality in self.parts:
             if token := getattr(reference, f"{modality}_token", None):
                 ids = tokenizer.encode_continuation(str(token))
-                if len(ids) == 1:
+                if ids == [reference.tokenizer.convert_tokens_to_ids(str(token))]:
                     self.placeholders[modality] = str(token), ids[0]
         own = {token: modality for modality, (_, token) in self.placeholders.items()}
         self.media_ids = config_media_ids(model) | own

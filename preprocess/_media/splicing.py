@@ -103,19 +103,17 @@ class Splicer:
         return tail, gap, head
 
     def _merge(self, left: list[int], right: list[int]) -> list[int]:
-        encode = self.tokenizer.encode_continuation
-        texts = [self.tokenizer.decode(ids, skip_special_tokens=False) for ids in (left, right)]
-        merged = encode("".join(texts))
-        if merged == encode(texts[0]) + encode(texts[1]):
+        if not left or not right or self._window(left, 1) != left:
             return left + right
+        merged = self.tokenizer.encode_continuation(self.tokenizer.decode(left + right))
         # Text must never become a control id.
         return merged if self.processor.control_ids.isdisjoint(merged) else left + right
 
     def _window(self, ids: list[int], step: int) -> list[int]:
-        """The most ids from one end that are plain text, and hold no half of a character."""
+        """The most ids from one end that are plain text, and that their text gives back."""
         for count in range(self._plain_length(ids[::step]), 0, -1):
             window = ids[::step][:count][::step]
-            if "\ufffd" not in self.tokenizer.decode(window):
+            if self.tokenizer.encode_continuation(self.tokenizer.decode(window)) == window:
                 return window
         return []
 
