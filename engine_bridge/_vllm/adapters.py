@@ -13,16 +13,15 @@ from safetensors import SafetensorError, safe_open
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from promptwire.engine_bridge._vllm.failures import account, engine_died
+from promptwire.engine_bridge._vllm.failures import account, while_alive
 from promptwire.engine_bridge._vllm.skeleton import build_skeleton
-from promptwire.inputs import InputError, UnsupportedError
+from promptwire.inputs import EngineError, InputError, UnsupportedError
 
 if TYPE_CHECKING:
     from promptwire.preprocess._model import ModelInfo
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _MATRIX = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
-_LIFE_CHECK_SECONDS = 0.5
 
 
 class Adapters:
@@ -69,18 +68,13 @@ class Adapters:
         number = next(self._numbers)
         # The name is part of the prefix cache's key.
         adapter = LoRARequest(f"adapter-{number}", number, str(folder))
-        loading = asyncio.create_task(self._llm.add_lora(adapter))
         try:
-            # Nothing ends this call if the engine dies.
-            while not loading.done() and not self._llm.errored:
-                await asyncio.wait([loading], timeout=_LIFE_CHECK_SECONDS)
-            if self._llm.errored:
-                raise engine_died()
-            if error := loading.exception():
-                reason = account(error).removeprefix("Call to add_lora method failed: ")
-                raise InputError(f"vLLM cannot load lora_adapter {name!r}: {reason}") from error
-        finally:
-            loading.cancel()
+            await while_alive(self._llm, self._llm.add_lora(adapter))
+        except EngineError:
+            raise
+        except Exception as error:
+            reason = account(error).removeprefix("Call to add_lora method failed: ")
+            raise InputError(f"vLLM cannot load lora_adapter {name!r}: {reason}") from error
         return adapter
 
     def _check_shapes(self, name: str, folder: Path) -> None:

@@ -20,7 +20,7 @@ from promptwire.engine_bridge._setup import EngineSetup
 from promptwire.engine_bridge._vllm.adapters import Adapters
 from promptwire.engine_bridge._vllm.capabilities import CAPABILITIES
 from promptwire.engine_bridge._vllm.embedding_table import EmbeddingTable
-from promptwire.engine_bridge._vllm.failures import engine_died, translated
+from promptwire.engine_bridge._vllm.failures import engine_died, translated, while_alive
 from promptwire.engine_bridge._vllm.gate import Gate
 from promptwire.engine_bridge._vllm.outputs import engine_output
 from promptwire.engine_bridge._vllm.pinning import PinnedSessions
@@ -54,7 +54,7 @@ class VllmEngine:
         """Make the one call to the engine process that a request would otherwise wait for."""
         try:
             with self._our_errors():
-                await self.llm.get_supported_tasks()
+                await while_alive(self.llm, self.llm.get_supported_tasks())
         except BaseException:
             await self.aclose()
             raise

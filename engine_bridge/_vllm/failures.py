@@ -1,9 +1,16 @@
 """vLLM's errors, as ours."""
 
+import asyncio
 import re
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING
 
 from promptwire.inputs import EngineError, InputError, PromptwireError
 
+if TYPE_CHECKING:
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+_LIFE_CHECK_SECONDS = 0.5
 _MAX_ACCOUNT = 600
 _PYDANTIC_NOISE = re.compile(r"\[type=.*?input_type=\w+\]|For further information visit \S+", re.S)
 
@@ -21,6 +28,19 @@ def engine_died() -> EngineError:
         "vLLM's engine process has died, and its log on standard error may say why; "
         "open a new bridge to go on"
     )
+
+
+async def while_alive(llm: "AsyncLLM", call: Awaitable[object]) -> None:
+    """Await a call that is not a request: vLLM leaves those waiting if its process dies."""
+    task = asyncio.ensure_future(call)
+    try:
+        while not task.done() and not llm.errored:
+            await asyncio.wait([task], timeout=_LIFE_CHECK_SECONDS)
+        if llm.errored:
+            raise engine_died()
+        task.result()
+    finally:
+        task.cancel()
 
 
 def translated(error: Exception) -> PromptwireError:

@@ -47,20 +47,24 @@ async def launch(setup: EngineSetup) -> "VllmEngine":
         except BaseException as error:
             started.set_exception(error)
 
+    def discard(_: object) -> None:
+        if started.exception() is not None:
+            return
+        if threading.current_thread() is starter:
+            started.result().shut_down()
+        else:
+            asyncio.get_running_loop().run_in_executor(None, started.result().shut_down)
+
     # A daemon, unlike an executor's threads, so that Ctrl-C need not wait for the model to load.
-    threading.Thread(target=start, name="promptwire-vllm-start", daemon=True).start()
+    starter = threading.Thread(target=start, name="promptwire-vllm-start", daemon=True)
+    starter.start()
     try:
         engine = await asyncio.wrap_future(started)
     except asyncio.CancelledError:
-        started.add_done_callback(_discard)
+        started.add_done_callback(discard)
         raise
     await engine.connect()
     return engine
-
-
-def _discard(started: "Future[VllmEngine]") -> None:
-    if started.exception() is None:
-        threading.Thread(target=started.result().shut_down, name="promptwire-vllm-stop").start()
 
 
 def _start(setup: EngineSetup) -> "VllmEngine":

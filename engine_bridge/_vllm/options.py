@@ -94,6 +94,8 @@ def _not_run(setup: EngineSetup) -> UnsupportedError:
 
 def _configuration_error(setup: EngineSetup, error: Exception) -> Exception:
     reason = account(error)
+    if "failed to be inspected" in reason:
+        return UnsupportedError(f"vLLM cannot import its code for this model: {reason}")
     if "Model architecture" in reason:
         return _not_run(setup)
     if setup.options:
@@ -108,7 +110,8 @@ def _defaults(setup: EngineSetup) -> dict[str, Any]:
     model = setup.preprocessor.model
     generates = model.task == "generate"
     # From 0.35, vLLM has a runner for CPUs without Triton, which would not start with embeddings.
-    ids_only = getattr(current_platform, "uses_standalone_cpu_model_runner", lambda: False)()
+    is_standalone = getattr(type(current_platform), "uses_standalone_cpu_model_runner", None)
+    ids_only = is_standalone is not None and is_standalone()
     defaults: dict[str, Any] = {
         "runner": "generate" if generates else "pooling",
         "enable_prompt_embeds": generates and not model.is_encoder_decoder and not ids_only,

@@ -15,12 +15,14 @@ refused. `EngineConformance` is for a decoder-only text model; the other suites 
 kind of model that they name.
 """
 
+from pkgutil import iter_modules
+
 from promptwire.inputs._extras import needs_extra
 
 with needs_extra("testing", "The conformance suite"):
     import pytest
 
-pytest.register_assert_rewrite(__name__)
+pytest.register_assert_rewrite(*(f"{__name__}.{info.name}" for info in iter_modules(__path__)))
 
 from promptwire.testing.conformance._encoders import (  # noqa: E402
     EncoderDecoderConformance,
