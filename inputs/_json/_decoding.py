@@ -1,5 +1,6 @@
 """JSON trees to values. No file is opened, and no class is looked up by name."""
 
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,7 @@ class _Decoder:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._pixels = 0
+        self._unwritten = 0
 
     def decode(self, tree: Any, place: str, depth: int) -> Any:
         if type(tree) not in _CONTAINERS:
@@ -95,7 +97,9 @@ class _Decoder:
                 ends = [tree[name] for name in ("start", "stop", "step")]
                 if any(type(end) is not int for end in ends) or not tree["step"]:
                     raise InputError(f"{place} must have an integer start, stop and non-zero step")
-                return range(*ends)
+                start, stop, step = ends
+                self._count_unwritten(-((start - stop) // step), place)
+                return range(start, stop, step)
             case "float":
                 if tree["value"] not in NON_FINITE:
                     raise InputError(f"{place}.value must be one of {', '.join(NON_FINITE)}")
@@ -116,9 +120,20 @@ class _Decoder:
                 self._check_depth(place, depth)
                 return params_from_fields(self.decode(tree["fields"], place, depth + 1), place)
         array = load_safetensors(tree["safetensors"], place, as_tensor=tag == "tensor")
+        if 0 in array.shape:
+            self._count_unwritten(math.prod(filter(None, array.shape)), place)
         if tag == "scalar" and array.ndim:
             raise InputError(f"{place} must hold one number, not shape {array.shape}")
         return array[()] if tag == "scalar" else array
+
+    def _count_unwritten(self, count: int, place: str) -> None:
+        """A range or an empty tensor takes a few bytes, however many items it has to walk."""
+        self._unwritten += max(0, count)
+        if self._unwritten > self._limits.max_token_ids:
+            raise InputError(
+                f"{place} stands for more items than limits.max_token_ids "
+                f"({self._limits.max_token_ids:,})"
+            )
 
     def _decode_pairs(self, pairs: object, place: str, depth: int) -> dict[Any, Any]:
         self._check_depth(place, depth)

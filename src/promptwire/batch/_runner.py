@@ -140,6 +140,7 @@ async def in_order(worker: Worker, job: Job, lines: Iterator[Line]) -> AsyncGene
         except Exception as error:
             broken = True
             if not isinstance(error, EngineError):
+                error.add_note(f"The run stopped at line {line.number}, and can be resumed.")
                 raise
             raise EngineError(
                 f"the engine failed at line {line.number}: {error}; the rows before it are kept, "

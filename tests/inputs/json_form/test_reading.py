@@ -5,7 +5,9 @@ import json
 import pickle
 import zlib
 
+import numpy as np
 import pytest
+from safetensors.numpy import save
 
 from promptwire.inputs import InputError, Limits
 from promptwire.inputs._json import decode, from_json, parse, to_json
@@ -89,6 +91,9 @@ def test_another_kind_than_the_one_asked_for_is_refused():
         ({TAG: "dict", "items": [[[], 1]]}, "a list as its key"),
         ({TAG: "dict", "items": [[1, 1], [1, 2]]}, "repeats an earlier key"),
         ({TAG: "range", "start": 0, "stop": 1, "step": 0}, "non-zero step"),
+        ({TAG: "range", "start": 0, "stop": 10**30, "step": 1}, "max_token_ids"),
+        ({TAG: "range", "start": 0, "stop": -(10**9), "step": -1}, "max_token_ids"),
+        ({TAG: "array", "safetensors": b64(save({"a": np.empty((2**40, 0))}))}, "max_token_ids"),
         ({TAG: "bytes", "base64": "a b"}, "not base64"),
         ({TAG: "bytes", "base64": "é"}, "not base64"),
         ({TAG: "tensor", "safetensors": b64(pickle.dumps([1]))}, "cannot be read as safetensors"),
