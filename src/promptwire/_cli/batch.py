@@ -109,25 +109,24 @@ def command(
     }
     if concurrency is not None:
         options["concurrency"] = concurrency
-    with model.explaining_access():
-        if address is None:
-            summary = asyncio.run(_run_here(model, source, output, params, options))
-        else:
-            from promptwire.ray import run_batch
+    if address is None:
+        summary = asyncio.run(_run_here(model, source, output, params, options))
+    else:
+        from promptwire.ray import run_batch
 
-            resources = {"num_cpus": ray_cpus, "num_gpus": ray_gpus}
-            summary = run_batch(
-                # An actor has a working folder of its own.
-                os.path.abspath(model.name) if os.path.isdir(model.name) else model.name,
-                source,
-                output,
-                params,
-                address=address,
-                actors=ray_actors,
-                actor_options={key: value for key, value in resources.items() if value is not None},
-                bridge_options=cast(Any, model.bridge_keywords()),
-                **options,
-            )
+        resources = {"num_cpus": ray_cpus, "num_gpus": ray_gpus}
+        summary = run_batch(
+            # An actor has a working folder of its own.
+            os.path.abspath(model.name) if os.path.isdir(model.name) else model.name,
+            source,
+            output,
+            params,
+            address=address,
+            actors=ray_actors,
+            actor_options={key: value for key, value in resources.items() if value is not None},
+            bridge_options=cast(Any, model.bridge_keywords()),
+            **options,
+        )
     _report(summary, output)
 
 

@@ -28,6 +28,8 @@ def cluster():
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         # Otherwise Ray finds its own address by connecting to a public DNS server.
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        # At Ray's own low priority, an actor takes minutes to start on a busy machine.
+        patch.setenv("RAY_worker_niceness", "0")
         patch.delenv("RAY_ADDRESS", raising=False)
         import ray
         from ray.cluster_utils import Cluster
@@ -137,6 +139,36 @@ def test_ray_data_gets_a_reply_or_an_error_for_each_row(cluster, tiny_model, ref
         assert row["generated_text"] == reference_tokenizer.decode(reply[len(ids) :])
         assert (row["error"], row["finish_reason"]) == ("", "length")
     assert "has no content" in bad["error"]
+
+
+def test_ctrl_c_ends_a_run_that_waits_for_room(cluster, tiny_model, source, output):
+    import ray
+
+    write_lines(source, numbered(1))
+    ended = threading.Event()
+    ignored = []
+
+    def interrupt():
+        while not output.exists():
+            if ended.wait(0.05):
+                return
+        os.kill(os.getpid(), signal.SIGINT)
+        if not ended.wait(30):
+            ignored.append(True)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Thread(target=interrupt).start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            run_pool(
+                tiny_model, source, output, "ok", address=cluster, actor_options={"num_cpus": 99}
+            )
+    finally:
+        ended.set()
+        signal.signal(signal.SIGINT, handler)
+    assert not ignored
+    assert not ray.is_initialized()
 
 
 @pytest.fixture
