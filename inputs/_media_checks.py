@@ -1,8 +1,8 @@
 """The shape of a prompt's media, uuids and processor options. No item is opened here."""
 
 import numbers
-from collections.abc import Iterable, Mapping
-from typing import Any, Final, cast
+from collections.abc import Mapping
+from typing import Any, Final
 
 from promptwire.inputs._copying import copy_tree
 from promptwire.inputs._errors import InputError
@@ -14,6 +14,7 @@ MODALITIES: Final = ("image", "audio", "video")
 MEDIA_KEYS = frozenset({"multi_modal_data", "multi_modal_uuids", "mm_processor_kwargs"})
 
 _BATCH_AXES = {"image": 4, "video": 5}
+_MAX_BATCH = 2**16
 
 
 def check_media(
@@ -90,9 +91,11 @@ def _uuids(value: object, place: str) -> list[str | None]:
 
 def split_items(modality: str, value: object) -> list[object]:
     """A new list of the items in a value that is one item or several."""
-    is_batch = (is_array(value) or is_tensor(value)) and value.ndim == _BATCH_AXES.get(modality)
-    if is_batch:
-        return list(cast(Iterable[object], value))
+    if (is_array(value) or is_tensor(value)) and value.ndim == _BATCH_AXES.get(modality):
+        # An empty array can have any length, and each row would become an object.
+        if len(value) > _MAX_BATCH:
+            raise InputError(f"an array of {len(value):,} {modality} items is far too many")
+        return list(value)
     if not isinstance(value, list | tuple):
         return [value]
     if modality == "audio":

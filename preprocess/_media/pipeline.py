@@ -170,6 +170,12 @@ class MediaPipeline:
         expander = self._require(place or "the prompt")
         return encode_audio(expander, self._model, encoder, decoder, salt, place, pixels)
 
+    def language_tags(self, decoder_ids: Sequence[int]) -> dict[int, list[int]]:
+        """For a decoder prompt that leaves the language open, the ids to add for each language."""
+        from promptwire.preprocess._media.speech import language_tags
+
+        return language_tags(self._model, decoder_ids) if self.encodes_audio else {}
+
     def _require(self, place: str) -> "Expander":
         expander = self._load()
         if expander is None:

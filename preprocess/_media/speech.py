@@ -117,23 +117,39 @@ def _decoder_ids(
     return context + ([start] if has_tags else opening) + rest
 
 
+def language_tags(model: ModelInfo, decoder_ids: Sequence[int]) -> dict[int, list[int]]:
+    """If the ids stop where the language goes: each language's id, and the tags that it opens."""
+    if tuple(decoder_ids[-1:]) != model.decoder_start_ids:
+        return {}
+    settings = model.generation_config
+    return {token: _tags(settings, token) for token in _languages(settings).values()}
+
+
 def _opening(model: ModelInfo) -> list[int]:
     """The start token, and the tags that the model's generation config settles."""
     settings = model.generation_config
-    opening = list(model.decoder_start_ids)
-    languages = getattr(settings, "lang_to_id", None)
-    if getattr(settings, "is_multilingual", bool(languages)):
-        language = _language_id(settings, languages or {})
-        if language is None:
-            # Given only the start token, the model names the language itself. Assuming English
-            # would make it translate any other speech.
-            return opening
+    languages = _languages(settings)
+    language = _language_id(settings, languages)
+    if languages and language is None:
+        # Only the weights can tell the language. Assuming English would have the model
+        # translate any other speech.
+        return list(model.decoder_start_ids)
+    return [*model.decoder_start_ids, *_tags(settings, language)]
+
+
+def _languages(settings: object) -> Mapping[str, int]:
+    is_multilingual = getattr(settings, "is_multilingual", True)
+    return (getattr(settings, "lang_to_id", None) or {}) if is_multilingual else {}
+
+
+def _tags(settings: object, language: int | None) -> list[int]:
+    tags: list[int | None] = []
+    if language is not None:
         task = getattr(settings, "task", None) or "transcribe"
-        opening += [language, getattr(settings, "task_to_id", {})[task]]
-    no_timestamps = getattr(settings, "no_timestamps_token_id", None)
-    if no_timestamps is not None and not getattr(settings, "return_timestamps", False):
-        opening.append(no_timestamps)
-    return opening
+        tags += [language, getattr(settings, "task_to_id", {}).get(task)]
+    if not getattr(settings, "return_timestamps", False):
+        tags.append(getattr(settings, "no_timestamps_token_id", None))
+    return [tag for tag in tags if tag is not None]
 
 
 def _language_id(settings: object, languages: Mapping[str, int]) -> int | None:
