@@ -1,7 +1,9 @@
 """The checks of a chat that need no template."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import filterfalse
+from operator import itemgetter
 from typing import Any
 
 from promptwire.inputs._copying import copy_tree
@@ -27,6 +29,7 @@ _MEDIA_PARTS = frozenset(
     {"image", "image_url", "audio", "audio_url", "input_audio", "video", "video_url"}
 )
 _PARTS = _MEDIA_PARTS | {"text"}
+_ROLE, _CONTENT = itemgetter("role"), itemgetter("content")
 
 
 def check_chat(
@@ -67,23 +70,10 @@ class _ChatReader:
                 f"{place} has {len(messages):,} entries, "
                 f"but limits.max_messages is {self._limits.max_messages:,}"
             )
-        checked = []
-        for i, message in enumerate(messages):
-            # Nearly every message is a role and plain text, which needs no place spelt out.
-            if (
-                type(message) is dict
-                and len(message) == 2
-                and type(role := message.get("role")) is str
-                and role in _ROLES
-                and type(content := message.get("content")) is str
-                and content.isascii()
-            ):
-                self._characters += len(content)
-                checked.append(message.copy())
-            else:
-                checked.append(self._message(message, f"{place}[{i}]"))
-        self._count(0, place)
-        return checked
+        if (characters := _plain_characters(messages)) is not None:
+            self._count(characters, place)
+            return list(map(dict.copy, messages))
+        return [self._message(message, f"{place}[{i}]") for i, message in enumerate(messages)]
 
     def records(self, value: object, place: str) -> list[dict[str, Any]]:
         return [
@@ -159,6 +149,36 @@ class _ChatReader:
                 f"but limits.max_media_items is {self._limits.max_media_items}"
             )
         return dict(copy_tree(part, place, self._limits) if self._copy_media else part)
+
+
+def _plain_roles(messages: Sequence[Any]) -> set[str] | None:
+    """The roles, if each message is only a role and a string, as nearly all are.
+
+    A long chat is read again at each turn, so this keeps its loops out of Python.
+    """
+    try:
+        is_plain = (
+            set(map(type, messages)) == {dict}
+            and set(map(len, messages)) == {2}
+            and set(map(type, map(_CONTENT, messages))) == {str}
+        )
+        return set(map(_ROLE, messages)) if is_plain else None
+    except (KeyError, TypeError):
+        return None
+
+
+def _plain_characters(messages: Sequence[Any]) -> int | None:
+    """The length of the text, if every message is plain and valid."""
+    roles = _plain_roles(messages)
+    if roles is None or not roles <= _ROLES or set(map(type, roles)) != {str}:
+        return None
+    texts = list(map(_CONTENT, messages))
+    try:
+        for text in filterfalse(str.isascii, texts):
+            text.encode()
+    except UnicodeEncodeError:
+        return None
+    return sum(map(len, texts))
 
 
 def _check_role(role: object, place: str) -> None:

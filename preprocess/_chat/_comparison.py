@@ -36,9 +36,9 @@ def _renderings(
     dialect: Dialect, state: ChatState, messages: list[Message], is_open: bool
 ) -> Iterator[tuple[str, str]]:
     """Each right rendering, with the end of it that the session may not have added yet."""
-    template, options = dialect.template, state.options
+    options = state.options
     if not is_open:
-        full = template.probe(messages, options, generation=state.reply is not None)
+        full = dialect.probe(messages, options, generation=state.reply is not None)
         if full is not None:
             yield full, state.held
         return
@@ -50,9 +50,9 @@ def _renderings(
     if calls := messages[-1].get("tool_calls"):
         name = calls[0]["function"]["name"]
         followers.append([shapes.message("tool", "a", tool_call_id=calls[0]["id"], name=name)])
-    alone = template.probe(messages, options, generation=False)
+    alone = dialect.probe(messages, options, generation=False)
     for following in followers:
-        full = template.probe([*messages, *following], options, generation=False)
+        full = dialect.probe([*messages, *following], options, generation=False)
         if full is None or alone is None:
             continue
         if following and full.startswith(alone):
@@ -62,13 +62,13 @@ def _renderings(
                 yield alone + opening[0], ""
         elif following:
             closing = after_anchor(
-                template.probe([*stand_in, *following], options, generation=False)
+                dialect.probe([*stand_in, *following], options, generation=False)
             )
             closers = dialect.endings.answer.closers
             if closing and closers and closers[-1] in closing and full.endswith(closing):
                 yield full.removesuffix(closing.partition(closers[-1])[2]), ""
         else:
-            yield full, after_anchor(template.probe(stand_in, options, generation=False)) or ""
+            yield full, after_anchor(dialect.probe(stand_in, options, generation=False)) or ""
 
 
 def _conversations(
@@ -94,8 +94,8 @@ def _conversations(
             if known and len(known) == len(parsed.get("tool_calls", ())):
                 ours = {call["id"] for call in parsed["tool_calls"]}
                 for call, theirs in zip(parsed["tool_calls"], known, strict=True):
-                    if theirs["id"] not in ours:
-                        call["id"] = theirs["id"]
+                    if theirs.get("id") not in ours:
+                        call["id"] = theirs.get("id")
             if reasoning := parsed.get("reasoning_content"):
                 parsed["thinking"] = reasoning
             messages[index] = prepared(
@@ -108,12 +108,10 @@ def _conversations(
 
 def _opening(dialect: Dialect, options: Options) -> str:
     """What the template puts between the header and an answer, and so the model writes itself."""
-    shapes, template = dialect.shapes, dialect.template
+    shapes = dialect.shapes
     question = shapes.message("user", "a")
-    header = template.probe([question], options, generation=True) or ""
-    text = template.probe(
-        [question, shapes.message("assistant", ANCHOR)], options, generation=False
-    )
+    header = dialect.probe([question], options, generation=True) or ""
+    text = dialect.probe([question, shapes.message("assistant", ANCHOR)], options, generation=False)
     before = (text or "").partition(ANCHOR)[0]
     return before[len(header) :] if before.startswith(header) else ""
 

@@ -5,7 +5,8 @@ anchor is what it puts after that reply, whatever it does to the history before 
 """
 
 import dataclasses
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 
 from promptwire.inputs._errors import InputError
 from promptwire.inputs._values import at
@@ -42,13 +43,14 @@ class Chunk:
     place: str
 
 
-def write_whole(dialect: Dialect, chunk: Chunk) -> str:
-    """The masked text of a chunk that has no chat before it."""
+def write_chunk(
+    dialect: Dialect, chunk: Chunk, history: Sequence[Message] = (), cut: Callable[[str], str] = str
+) -> str:
+    """The masked text of a chunk after `history`, or the part of it that `cut` picks."""
+    messages, options, trusted = [*history, *chunk.messages], chunk.options, chunk.trusted
     if chunk.unfinished:
-        return dialect.write_unfinished(chunk.messages, chunk.options, trusted=chunk.trusted)
-    return dialect.write(
-        chunk.messages, chunk.options, generation=chunk.generation, trusted=chunk.trusted
-    )
+        return dialect.write_unfinished(messages, options, trusted=trusted, cut=cut)
+    return dialect.write(messages, options, generation=chunk.generation, trusted=trusted, cut=cut)
 
 
 def continue_chat(
@@ -80,9 +82,7 @@ def held_back(dialect: Dialect, messages: Sequence[Message], options: Options) -
         followers.append([])
     kept = written or ""
     for following in followers:
-        after = after_anchor(
-            dialect.template.probe([*history, *following], options, generation=True)
-        )
+        after = after_anchor(dialect.probe([*history, *following], options, generation=True))
         if after is not None:
             kept = dialect.endings.shared(kept, after)
     return (written or "")[len(kept) :]
@@ -91,8 +91,10 @@ def held_back(dialect: Dialect, messages: Sequence[Message], options: Options) -
 def _after_message(dialect: Dialect, state: ChatState, chunk: Chunk) -> str:
     """The text that follows a message which the template itself wrote."""
     history, written = _anchor_last(dialect, state.messages, state.options)
+    if written is None:
+        return _after_rendering(dialect, state, chunk)
     after = _after_anchor(dialect, state, history, chunk)
-    written = (written or "").removesuffix(state.held)
+    written = written.removesuffix(state.held)
     if not after.startswith(written):
         raise InputError(
             f"the chat template ends a {history[-1]['role']} message with {written!r} when it is "
@@ -100,6 +102,21 @@ def _after_message(dialect: Dialect, state: ChatState, chunk: Chunk) -> str:
             "one chunk"
         )
     return after[len(written) :]
+
+
+def _after_rendering(dialect: Dialect, state: ChatState, chunk: Chunk) -> str:
+    """The same, where that message is not written yet, as Gemma's system message is not."""
+    written = dialect.render(state.messages, state.options, generation=False)
+
+    def cut(text: str) -> str:
+        if not text.startswith(written):
+            raise InputError(
+                f"the chat template changes the text before {at(chunk.place, 'messages')}; send "
+                f"it in one chunk with the {state.messages[-1]['role']} message before it"
+            )
+        return text[len(written) :]
+
+    return _write_after(dialect, list(state.messages), chunk, cut)
 
 
 def _anchor_last(
@@ -112,7 +129,7 @@ def _anchor_last(
         candidates.insert(0, with_arguments(last, lambda _: {"value": ANCHOR}))
     for candidate in candidates:
         history = [*messages[:-1], candidate]
-        written = after_anchor(dialect.template.probe(history, options, generation=False))
+        written = after_anchor(dialect.probe(history, options, generation=False))
         if written is not None:
             break
     return history, written
@@ -124,7 +141,7 @@ def _after_calls(
     """The text after a reply that called tools, how such a turn ends, and its stand-in."""
     shapes, endings = dialect.shapes, dialect.endings
     history = [*state.messages, shapes.calling(calls, "", ANCHOR)]
-    last = after_anchor(dialect.template.probe(history, chunk.options, generation=False))
+    last = after_anchor(dialect.probe(history, chunk.options, generation=False))
     if last is None:
         # The template does not print calls, so to it this is an answer like any other.
         history[-1] = shapes.calling(calls, ANCHOR, _STAND_IN)
@@ -155,10 +172,13 @@ def _calls(
             break
         made_id, made_name = made[i] if i < len(made) else (_UNKNOWN_ID, _UNKNOWN_NAME)
         call_id = str(message.get("tool_call_id") or made_id)
-        if len({name for _, name in made}) > 1 and call_id != made_id:
-            # With an id of the caller's own, the order of the results is no proof of the tool.
-            made_name = _UNKNOWN_NAME
-        calls.append((call_id, str(message.get("name") or dict(made).get(call_id, made_name))))
+        if len({name for _, name in made}) > 1:
+            # The order of the results is no proof of which tool gave each.
+            made_name = dict(made).get(str(message.get("tool_call_id")), _UNKNOWN_NAME)
+        calls.append((call_id, str(message.get("name") or made_name)))
+    if len(calls) == 1 and not messages[0].get("tool_call_id"):
+        # A template that pairs results with calls by id can pair these only if neither has one.
+        return [("", calls[0][1])]
     # Calls that are not answered yet may be in a later chunk.
     answered = {call_id for call_id, _ in calls}
     if answered <= dict(made).keys():
@@ -177,22 +197,25 @@ def _after_anchor(dialect: Dialect, state: ChatState, history: list[Message], ch
             )
         return after
 
+    if dialect.template.is_local and len(history) > 2:
+        history = [history[0], history[-1]]
     if not chunk.trusted and history[-1].get("tool_calls"):
         # A call's id and name may be a tool message's own, and are printed with its result.
         calls = dialect.controls.mask(history[-1]["tool_calls"])
         if dialect.controls.find(str(history[-1]["tool_calls"])):
             history = [*history[:-1], {**history[-1], "tool_calls": calls}]
-    messages, options = [*history, *chunk.messages], chunk.options
-    if chunk.unfinished:
-        after = dialect.write_unfinished(messages, options, trusted=chunk.trusted, cut=cut)
-    else:
-        after = dialect.write(
-            messages, options, generation=chunk.generation, trusted=chunk.trusted, cut=cut
-        )
-    if options != state.options:
-        _check_history_is_kept(dialect, state.options, messages, chunk)
+    after = _write_after(dialect, history, chunk, cut)
+    if chunk.options != state.options:
+        _check_history_is_kept(dialect, state.options, [*history, *chunk.messages], chunk)
+    return after
+
+
+def _write_after(
+    dialect: Dialect, history: list[Message], chunk: Chunk, cut: Callable[[str], str]
+) -> str:
+    after = write_chunk(dialect, chunk, history, cut)
     if any(message["role"] != "user" for message in chunk.messages):
-        _check_all_are_shown(dialect, history, chunk)
+        _check_all_are_shown(dialect, history, chunk, cut)
     return after
 
 
@@ -200,7 +223,7 @@ def _check_history_is_kept(
     dialect: Dialect, earlier: Options, messages: list[Message], chunk: Chunk
 ) -> None:
     before = [
-        dialect.template.render(messages, options, generation=False).rpartition(ANCHOR)[0]
+        dialect.render(messages, options, generation=False).rpartition(ANCHOR)[0]
         for options in (earlier, chunk.options)
     ]
     if before[0] != before[1]:
@@ -211,16 +234,19 @@ def _check_history_is_kept(
         )
 
 
-def _check_all_are_shown(dialect: Dialect, history: list[Message], chunk: Chunk) -> None:
+def _check_all_are_shown(
+    dialect: Dialect, history: list[Message], chunk: Chunk, cut: Callable[[str], str]
+) -> None:
     marked = {
         i: anchored(message, f"{_SHOWN}{i}x")
         for i, message in enumerate(chunk.messages)
         if message.get("content")
     }
     messages = [*history, *(marked.get(i, message) for i, message in enumerate(chunk.messages))]
-    after = after_anchor(dialect.template.render(messages, chunk.options, generation=False)) or ""
+    after = cut(dialect.render(messages, chunk.options, generation=False))
+    shown = set(re.findall(rf"{_SHOWN}(\d+)x", after))
     for i, message in marked.items():
-        if f"{_SHOWN}{i}x" not in after:
+        if str(i) not in shown:
             raise InputError(
                 f"the chat template leaves out {at(chunk.place, 'messages')}[{i}], a "
                 f"{message['role']} message, or moves it before text that is already in the session"

@@ -8,6 +8,7 @@ token that is spelt out is the template's own.
 
 import re
 import secrets
+import string
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -16,7 +17,7 @@ from promptwire.preprocess._tokenizer import TextTokenizer
 # Digits pass through escaping and changes of case. The only 9 is the first one, so that digits
 # beside a mask cannot be read as a part of it.
 _MASK = "9" + "".join(secrets.choice("012345678") for _ in range(13))
-_MASKED = re.compile(rf"{_MASK}(\d{{4}})")
+_NEVER_MASKED = string.digits + string.whitespace
 _BARRED_MARKER = re.compile(r"<[|｜].+>|<.+[|｜]>")
 
 
@@ -27,9 +28,9 @@ class ControlTokens:
         self.ids: dict[str, int] = {**_find(tokenizer, template), **extra}
         self.texts: dict[int, str] = {token_id: text for text, token_id in self.ids.items()}
         self.pattern = re.compile(f"({_any_of(self.ids)})" if self.ids else "((?!))")
-        self._edges = sorted({text.strip()[end] for text in self.ids for end in (0, -1)})
-        self._masks = {edge: f"{_MASK}{i:04}" for i, edge in enumerate(self._edges)}
-        self._edge = re.compile(_any_of(self._edges) if self._edges else "(?!)")
+        cores = [text.strip(_NEVER_MASKED) for text in self.ids]
+        edges = sorted({core[end] for core in cores for end in (0, -1)})
+        self._masks = {edge: f"{_MASK}{i:04o}" for i, edge in enumerate(edges)}
 
     def find(self, text: str) -> list[str]:
         """The control tokens that the text spells, in order."""
@@ -40,12 +41,14 @@ class ControlTokens:
         return self.pattern.split(text)
 
     def needs_mask(self, text: str) -> bool:
-        return any(edge in text for edge in self._edges)
+        return any(edge in text for edge in self._masks)
 
     def mask(self, value: Any) -> Any:
         """A copy of a string or a tree of them, from which no control token can form."""
         if isinstance(value, str):
-            return self._edge.sub(lambda match: self._masks[match[0]], value)
+            for edge, mask in self._masks.items():
+                value = value.replace(edge, mask)
+            return value
         if isinstance(value, list):
             return [self.mask(item) for item in value]
         if isinstance(value, dict):
@@ -58,10 +61,10 @@ class ControlTokens:
         return value
 
     def unmask(self, text: str) -> str:
-        if _MASK not in text:
-            return text
-        edges = self._edges
-        return _MASKED.sub(lambda match: edges[int(match[1]) % len(edges)], text)
+        if _MASK in text:
+            for edge, mask in self._masks.items():
+                text = text.replace(mask, edge)
+        return text
 
     def hides_token(self, masked: str) -> bool:
         """Whether a control token would form if the text were unmasked."""
@@ -88,7 +91,7 @@ def _find(tokenizer: TextTokenizer, template: str) -> dict[str, int]:
         in_use = text in sources or (text.startswith("</") and f"<{text[2:]}" in sources)
         if text in declared or _BARRED_MARKER.fullmatch(text) or (is_tag and in_use):
             found[text] = token_id
-    return {text: token_id for text, token_id in found.items() if text.strip()}
+    return {text: token_id for text, token_id in found.items() if text.strip(_NEVER_MASKED)}
 
 
 def _any_of(texts: Iterable[str]) -> str:

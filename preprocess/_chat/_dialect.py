@@ -10,7 +10,7 @@ from promptwire.preprocess._chat._controls import ControlTokens
 from promptwire.preprocess._chat._encoding import ChatEncoder
 from promptwire.preprocess._chat._endings import Endings
 from promptwire.preprocess._chat._shapes import Shapes, anchored
-from promptwire.preprocess._chat._template import ANCHOR, Message, Options, Template
+from promptwire.preprocess._chat._template import ANCHOR, Message, Options, Template, TemplateError
 from promptwire.preprocess._tokenizer import TextTokenizer
 
 _TRUSTED_ROLES = frozenset({"system", "developer", "assistant"})
@@ -63,6 +63,26 @@ class Dialect:
                     )
                 warnings.warn(f"the chat template does not read {name!r}", stacklevel=1)
 
+    def render(self, messages: Sequence[Message], options: Options, *, generation: bool) -> str:
+        """The template's own rendering, masked only if it refuses content that spells a token."""
+        try:
+            return self.template.render(messages, options, generation=generation)
+        except TemplateError:
+            if self.controls.find(_untrusted_text(messages, options)):
+                masked = self.template.probe(*self._mask(messages, options), generation=generation)
+                if masked is not None:
+                    return masked
+            raise
+
+    def probe(
+        self, messages: Sequence[Message], options: Options, *, generation: bool
+    ) -> str | None:
+        """The unmasked text of a chat, or `None` if the template refuses it."""
+        try:
+            return self.controls.unmask(self.render(messages, options, generation=generation))
+        except TemplateError:
+            return None
+
     def write(
         self,
         messages: Sequence[Message],
@@ -74,16 +94,11 @@ class Dialect:
     ) -> str:
         """The masked text of a chat, or the part of it that `cut` picks."""
         controls = self.controls
-        raw = cut(self.template.render(messages, options, generation=generation))
+        render = self.template.render if trusted else self.render
+        raw = cut(render(messages, options, generation=generation))
         if trusted or not controls.needs_mask(_untrusted_text(messages, options)):
             return raw
-        messages = [m if m["role"] in _TRUSTED_ROLES else controls.mask(m) for m in messages]
-        variables = {
-            name: controls.mask(value) if name == "documents" else value
-            for name, value in options.variables.items()
-        }
-        options = Options(controls.mask(options.tools), variables, options.now)
-        masked = cut(self.template.render(messages, options, generation=generation))
+        masked = cut(self.template.render(*self._mask(messages, options), generation=generation))
         # A template may treat masked content differently, so a clean chat keeps its own rendering.
         is_clean = not controls.hides_token(masked) and controls.find(masked) == controls.find(raw)
         return raw if is_clean else masked
@@ -108,6 +123,15 @@ class Dialect:
                 "nothing to continue"
             )
         return before if after.startswith(" ") else before.rstrip()
+
+    def _mask(self, messages: Sequence[Message], options: Options) -> tuple[list[Message], Options]:
+        mask = self.controls.mask
+        variables = {
+            name: mask(value) if name == "documents" else value
+            for name, value in options.variables.items()
+        }
+        masked = [m if m["role"] in _TRUSTED_ROLES else mask(m) for m in messages]
+        return masked, Options(mask(options.tools), variables, options.now)
 
 
 def _untrusted_text(messages: Sequence[Message], options: Options) -> str:

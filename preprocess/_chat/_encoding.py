@@ -2,11 +2,16 @@
 
 import threading
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 
 from promptwire.inputs._errors import InputError
 from promptwire.preprocess._chat._controls import ControlTokens
+from promptwire.preprocess._chat._prefixes import PrefixCache
 from promptwire.preprocess._chat._twin import Twin
 from promptwire.preprocess._tokenizer import TextTokenizer
+
+_MAX_TWIN_CHARS = 2**20
 
 
 class ChatEncoder:
@@ -19,15 +24,26 @@ class ChatEncoder:
         is_end = unknown == tokenizer.reference.eos_token_id
         self._guarded_ids = frozenset(controls.texts) - (set() if is_end else {unknown})
         self._normalises = self._backend is None or self._backend.normalizer is not None
+        self._prefixes = PrefixCache(tokenizer, controls, self._backend)
         self._twin: Twin | None = None
         self._lock = threading.Lock()
 
+    def encode_whole(self, masked: str, salt: str | None, *, trusted: bool) -> list[int]:
+        """The ids of a whole chat, which may be an earlier one with more turns."""
+        return self._encode(masked, trusted, lambda text: self._prefixes.encode(text, salt))
+
     def encode(self, masked: str, *, trusted: bool) -> list[int]:
         """The ids of a text that starts a prompt, or starts with a control token."""
+        return self._encode(
+            masked, trusted, partial(self._tokenizer.encode, add_special_tokens=False)
+        )
+
+    def _encode(
+        self, masked: str, trusted: bool, tokenize: Callable[[str], list[int]]
+    ) -> list[int]:
         if self._controls.hides_token(masked):
             return self._encode_guarded(masked)
-        text = self._controls.unmask(masked)
-        ids = self._tokenizer.encode(text, add_special_tokens=False)
+        ids = tokenize(self._controls.unmask(masked))
         # A normaliser can make a token from text that does not spell it, such as wide brackets.
         if self._normalises and not trusted and self._count(ids) - self._count_spelt(masked):
             return self._encode_guarded(masked)
@@ -49,7 +65,8 @@ class ChatEncoder:
         controls = self._controls
         pieces = controls.split(masked)
         pieces[::2] = map(controls.unmask, pieces[::2])
-        if self._backend is not None:
+        # The twin takes a text whole, which for a long one costs far more memory than pieces do.
+        if self._backend is not None and sum(map(len, pieces)) <= _MAX_TWIN_CHARS:
             twin = self._get_twin()
             ids = twin.encode(
                 "".join(twin.spellings[p] if i % 2 else p for i, p in enumerate(pieces))

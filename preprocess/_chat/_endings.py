@@ -42,6 +42,7 @@ class Endings:
         follow_up = shapes.message("user", _NEXT)
         last, middle = self._tails(answer, follow_up, Options())
         self.answer = self._ending(last, middle)
+        self._closing_text = self.shared(last, middle).strip()
         if self.answer.final and self.answer.closers:
             # A closer that also parts the reasoning from the answer must not stop the model.
             reasoning = dict.fromkeys(("thinking", "reasoning_content"), _NEXT)
@@ -71,7 +72,8 @@ class Endings:
         shared = self.shared(last, middle)
         closers = self.answer.closers
         if not closers:
-            return len(shared)
+            end = shared.rfind(self._closing_text) if self._closing_text else -1
+            return len(shared) if end < 0 else len(shared[:end].rstrip())
         end = middle.find(closers[0])
         if not 0 <= end <= len(shared):
             end = max(

@@ -11,7 +11,7 @@ from promptwire.inputs._limits import Limits
 from promptwire.inputs._prompts import ChatPrompt, TokensPrompt
 from promptwire.inputs._values import at, check_bool, check_name
 from promptwire.preprocess._chat._comparison import matches_template
-from promptwire.preprocess._chat._continuation import Chunk, continue_chat, held_back, write_whole
+from promptwire.preprocess._chat._continuation import Chunk, continue_chat, held_back, write_chunk
 from promptwire.preprocess._chat._dialect import Dialect
 from promptwire.preprocess._chat._parts import take_media
 from promptwire.preprocess._chat._replies import ReplyParser
@@ -51,10 +51,11 @@ class ChatRenderer:
         """The ids of a whole chat, with the media of its parts."""
         dialect, chunk, media = self._read(chat, Options(), True, place)
         try:
-            text = write_whole(dialect, chunk)
+            text = write_chunk(dialect, chunk)
         except TemplateError as error:
             raise _refusal(error, dialect, place) from error.__cause__
-        return _prompt(self._encode_start(dialect, text, chunk.trusted), chat, media)
+        ids = dialect.encoder.encode_whole(text, chat.get("cache_salt"), trusted=chunk.trusted)
+        return _prompt(self._with_bos(ids), chat, media)
 
     def shortenings(self, chat: ChatPrompt) -> Sequence[ChatPrompt]:
         """The chat without its oldest turn, then without two, and so on down to the last turn."""
@@ -80,7 +81,7 @@ class ChatRenderer:
         try:
             if state is None:
                 state = ChatState(template=dialect.template.digest, options=earlier, first=first)
-                text, history = write_whole(dialect, chunk), state.messages
+                text, history = write_chunk(dialect, chunk), state.messages
             else:
                 text, history = continue_chat(dialect, self._parser, state, chunk)
         except TemplateError as error:
@@ -107,7 +108,7 @@ class ChatRenderer:
         if state.messages:
             ids = dialect.encoder.encode_after(state.last_id, text, trusted=chunk.trusted)
         elif first:
-            ids = self._encode_start(dialect, text, chunk.trusted)
+            ids = self._with_bos(dialect.encoder.encode(text, trusted=chunk.trusted))
         else:
             text = text.removeprefix(dialect.opening_bos)
             ids = dialect.encoder.encode_after(None, text, trusted=chunk.trusted)
@@ -161,7 +162,8 @@ class ChatRenderer:
     def end_token_ids(self) -> tuple[int, ...]:
         """The ids with which the model ends its turn, by the template."""
         ids: set[int] = set()
-        for tools in (None, []):
+        # A model may have a second template for chats with tools.
+        for tools in (None, list[Message]()):
             try:
                 dialect = self._dialect(tools)
             except InputError:
@@ -208,8 +210,7 @@ class ChatRenderer:
         )
         return dialect, chunk, media
 
-    def _encode_start(self, dialect: Dialect, text: str, trusted: bool) -> list[int]:
-        ids = dialect.encoder.encode(text, trusted=trusted)
+    def _with_bos(self, ids: list[int]) -> list[int]:
         if self._implicit_bos is not None and ids[:1] != [self._implicit_bos]:
             ids.insert(0, self._implicit_bos)
         return ids

@@ -48,11 +48,19 @@ class ReplyParser:
         decode = self._tokenizer.decode
         prompt = decode(prompt_ids, skip_special_tokens=False)
         message = self.parse_turn(Reply(prompt, "", tuple(ids)), tools)
-        if message is None or message.keys() == whole.keys():
-            # `text` has no stop string, which the ids have.
-            has_markup = message is not None and text.strip() not in message["content"]
-            return message if message is not None and has_markup else whole
-        return message
+        if message is None:
+            return whole
+        # The ids have the stop string or end token, which `text` lacks and the message must too.
+        endings = (decode(ids, skip_special_tokens=skip).lstrip() for skip in (True, False))
+        shown = text.lstrip()
+        stop = next((full[len(shown) :] for full in endings if full.startswith(shown)), "")
+        last = decode(ids[-1:], skip_special_tokens=False)
+        key = "content" if message["content"] else "reasoning_content"
+        for end in (last if ids and ids[-1] in self._tokenizer.special_ids else "", stop.strip()):
+            if end and isinstance(message.get(key), str) and message[key].rstrip().endswith(end):
+                message[key] = message[key].rstrip().removesuffix(end).rstrip()
+        is_plain = message.keys() == whole.keys() and message["content"].strip() == text.strip()
+        return whole if is_plain else message
 
     def parse_turn(self, reply: Reply, tools: list[Message] | None) -> Message | None:
         """The message, or `None` if the model has no parser or the reply is malformed."""

@@ -66,7 +66,7 @@ class Shapes:
         """An assistant's message that makes these calls, each given as its id and name."""
         tool_calls = [
             {
-                "id": id_,
+                **({"id": id_} if id_ else {}),
                 "type": "function",
                 "function": {"name": name, "arguments": {"value": value}},
             }

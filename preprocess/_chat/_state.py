@@ -128,6 +128,8 @@ def _dicts(value: object, place: str) -> list[Message]:
 
 def _check_message(message: Message, place: str) -> None:
     check_name(message.get("role"), f"{place}.role")
+    if message.get("tool_calls") is not None:
+        _dicts(message["tool_calls"], f"{place}.tool_calls")
     content = message.get("content")
     if content is not None and not isinstance(content, str):
         for i, part in enumerate(_dicts(content, f"{place}.content")):

@@ -12,6 +12,8 @@ from jinja2 import meta
 from transformers.utils import chat_template_utils
 
 from promptwire.inputs._errors import InputError
+from promptwire.preprocess._chat._environment import environment
+from promptwire.preprocess._chat._locality import is_local
 
 Message: TypeAlias = dict[str, Any]
 
@@ -49,10 +51,12 @@ class Template:
         self.source = source
         self._special_tokens = dict(special_tokens)
         try:
-            # The public calls cannot be given a clock, and copy the whole chat each time.
-            self._compiled = chat_template_utils._compile_jinja_template(source)
+            self._syntax = environment().parse(source)
+            self._compiled = environment().from_string(self._syntax)
         except Exception as error:
             raise InputError(f"the chat template is not valid Jinja: {error}") from error
+        # Each rendering copies the globals, which is slow for the ChainMap that they come in.
+        self._compiled.globals = dict(self._compiled.globals)
 
     @cached_property
     def digest(self) -> str:
@@ -61,9 +65,11 @@ class Template:
     @cached_property
     def variables(self) -> frozenset[str]:
         """The names that the template reads from its caller."""
-        return frozenset(
-            meta.find_undeclared_variables(self._compiled.environment.parse(self.source))
-        )
+        return frozenset(meta.find_undeclared_variables(self._syntax))
+
+    @cached_property
+    def is_local(self) -> bool:
+        return is_local(self._syntax)
 
     def render(self, messages: Sequence[Message], options: Options, *, generation: bool) -> str:
         """The text of a chat. `generation` asks for the header of the assistant's next turn."""
@@ -105,6 +111,8 @@ class Template:
 
 def prepared(message: Message) -> Message:
     """A message as this version of transformers hands it to a template."""
+    if len(message) == 2 and type(message.get("content")) is str:
+        return message
     messages = [message]
     for step in _PREPARATIONS:
         messages = step(messages)

@@ -1,0 +1,229 @@
+"""`promptwire chat`: a conversation in the terminal, held in one session."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from promptwire._cli.options import ModelOptions, SamplingOptions, model_options, sampling_options
+from promptwire._terminal import printable
+from promptwire.inputs import ContextLengthError, InputError, SamplingParams, UnsupportedError
+from promptwire.inputs._values import check_text, suggestion
+
+if TYPE_CHECKING:
+    from promptwire.engine_bridge import Bridge
+    from promptwire.engine_bridge._blocking import Session
+
+_HELP = """\
+/image PATH  attach an image to your next message
+/undo        take back the last turn
+/retry       sample the last reply again
+/reset       start again
+/tokens      show the length of the context
+/save PATH   save the session; go on from it with --load PATH
+/quit        leave, as Ctrl-D does
+Ctrl-C drops the turn that is running. End a line with \\ to go on in the next.
+Start a message with // for a leading slash."""
+
+
+@click.command("chat")
+@click.option("-s", "--system", metavar="TEXT", help="A system message.")
+@click.option(
+    "--load",
+    type=click.Path(exists=True, dir_okay=False),
+    help="Go on with a session that /save wrote.",
+)
+@model_options
+@sampling_options(max_tokens=512, temperature=0.8)
+def command(
+    system: str | None, load: str | None, model: ModelOptions, sampling: SamplingOptions
+) -> None:
+    """Talk with a model. From a pipe, each line is a message."""
+    if system is not None and load is not None:
+        raise click.UsageError("--system cannot go with --load: a saved session has begun already")
+    interactive = sys.stdin.isatty()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with model.bridge() as bridge, warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: _note(f"note: {message}")
+        params = sampling.params(bridge.capabilities, model.profile)
+        conversation = Conversation(bridge, params, system, load)
+        if interactive:
+            _note(f"{model.name} on {bridge.capabilities.name}. /help lists the commands.")
+        for entry in _entries(interactive):
+            if entry.strip() in ("/quit", "/exit"):
+                return
+            if interactive:
+                _forgiving(conversation.enter, entry)
+            else:
+                conversation.enter(entry)
+
+
+class Conversation:
+    """Each turn runs in a fork, so the sessions before it are there to go back to."""
+
+    def __init__(
+        self, bridge: Bridge, params: SamplingParams, system: str | None, load: str | None
+    ) -> None:
+        self._params = params
+        self._limit = bridge.preprocessor.model.max_model_len
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._new_session = bridge.session
+        self._start = bridge.session() if load is None else bridge.load_session(load)
+        self._turns: list[tuple[Any, Session]] = []
+        self._images: list[Path] = []
+        self._commands: dict[str, Callable[..., None]] = {
+            "/help": lambda: _note(_HELP),
+            "/image": self._attach,
+            "/undo": self._undo,
+            "/retry": self._retry,
+            "/reset": self._reset,
+            "/tokens": self._count,
+            "/save": self._save,
+        }
+        if load is None:
+            # A model with no template should say so before the user has typed anything.
+            bridge.check({"messages": [*self._opening, {"role": "user", "content": "a"}]}, params)
+
+    @property
+    def _session(self) -> Session:
+        return self._turns[-1][1] if self._turns else self._start
+
+    def enter(self, entry: str) -> None:
+        """Act on what the user typed: a command, or a message."""
+        if entry.startswith("//") or not entry.startswith("/"):
+            images, self._images = self._images, []
+            parts: list[dict[str, Any]] = [{"type": "image", "path": path} for path in images]
+            text = check_text(entry.removeprefix("/"), "the message")
+            self._send([*parts, {"type": "text", "text": text}] if parts else text)
+            return
+        name, *rest = entry.strip().split(maxsplit=1)
+        if name not in self._commands:
+            known = [*self._commands, "/quit"]
+            raise InputError(f"unknown command {name!r}; {suggestion(name, known)}")
+        if name in ("/image", "/save"):
+            if not rest:
+                raise InputError(f"{name} needs a path")
+            self._commands[name](Path(os.path.expanduser(rest[0].strip("'\""))))
+        elif rest:
+            raise InputError(f"{name} takes nothing after it")
+        else:
+            self._commands[name]()
+
+    def _send(self, content: object) -> None:
+        opening = [] if self._session.turns else self._opening
+        messages: list[Any] = [*opening, {"role": "user", "content": content}]
+        session, last = self._session.fork(), ""
+        on_terminal = sys.stdout.isatty()
+        try:
+            with closing(session.generate({"messages": messages}, self._params)) as deltas:
+                for last in filter(None, (delta.text for delta in deltas)):
+                    print(printable(last) if on_terminal else last, end="", flush=True)
+        except ContextLengthError as error:
+            raise InputError(
+                f"the conversation would have {error.length} tokens, but the limit is "
+                f"{error.limit}; send less, /undo or /reset"
+            ) from error
+        finally:
+            if last or session.turns != self._session.turns:
+                print(flush=True)
+            session.close()
+        self._turns.append((content, session))
+        if session.turns[-1].finish_reason == "length":
+            _note("[the reply reached the token limit]")
+
+    def _attach(self, path: Path) -> None:
+        if not path.is_file():
+            raise InputError(f"there is no file {str(path)!r}")
+        self._images.append(path)
+
+    def _undo(self) -> None:
+        if not self._turns:
+            raise InputError("there is no turn to take back")
+        self._turns.pop()
+
+    def _retry(self) -> None:
+        if not self._turns:
+            raise InputError("there is no reply to sample again")
+        earlier = self._turns.pop()
+        try:
+            self._send(earlier[0])
+        except BaseException:
+            self._turns.append(earlier)
+            raise
+
+    def _reset(self) -> None:
+        self._start, self._turns, self._images = self._new_session(), [], []
+
+    def _count(self) -> None:
+        mask = self._session.sampled_mask
+        _note(f"{len(mask):,} of {self._limit:,} tokens, {sum(mask):,} of them sampled")
+
+    def _save(self, path: Path) -> None:
+        self._session.save(path)
+        _note(f"saved to {path}")
+
+
+def _forgiving(action: Callable[[str], None], entry: str) -> None:
+    """At a terminal, a mistake or Ctrl-C costs one turn and not the conversation."""
+    try:
+        action(entry)
+    except KeyboardInterrupt:
+        _note("[interrupted: that turn is not part of the conversation]")
+    except BrokenPipeError:
+        raise
+    except (InputError, UnsupportedError, OSError) as error:
+        _note(f"error: {error}")
+
+
+def _entries(interactive: bool) -> Iterator[str]:
+    """Each message or command, with lines that end in a backslash joined to the next."""
+    lines: list[str] = []
+    source = _typed_lines(lambda: "... " if lines else "> ") if interactive else _piped_lines()
+    for line in source:
+        lines.append(line.removesuffix("\\"))
+        if not line.endswith("\\"):
+            entry = "\n".join(lines)
+            lines.clear()
+            if entry.strip():
+                yield entry
+    if "".join(lines).strip() and not interactive:
+        yield "\n".join(lines)
+
+
+def _typed_lines(prompt: Callable[[], str]) -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401  # Importing it gives input() editing and history.
+    while True:
+        try:
+            if sys.stdout.isatty():
+                yield input(prompt())
+            else:
+                print(prompt(), end="", file=sys.stderr, flush=True)
+                yield input()
+        except EOFError:
+            _note("")
+            return
+
+
+def _piped_lines() -> Iterator[str]:
+    buffer: Any = sys.stdin.buffer
+    start = buffer.peek(2)[:2] if hasattr(buffer, "peek") else b""
+    encoding = "utf-16" if start in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    try:
+        for line in io.TextIOWrapper(buffer, encoding=encoding):
+            yield line.removesuffix("\n")
+    except UnicodeDecodeError:
+        raise InputError("standard input is not UTF-8 text") from None
+
+
+def _note(text: str) -> None:
+    click.echo(printable(text), err=True)

@@ -1,0 +1,148 @@
+"""Each fast path against the plain one."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jinja2.exceptions import SecurityError
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from promptwire import InputError
+from promptwire.inputs._validation import checked_prompt
+from promptwire.preprocess._chat._environment import environment
+from promptwire.preprocess._chat._template import Template
+from promptwire.preprocess._pipeline import pipeline_of
+from promptwire.preprocess._tokenizer import TextTokenizer
+from support.chat_templates import assistant, user
+
+TEXTS = st.text(max_size=30) | st.text("ab 1\n<|>", max_size=200) | st.just("word " * 60)
+
+
+@given(
+    texts=st.lists(TEXTS | st.just("<|im_end|> x"), min_size=1, max_size=6),
+    steps=st.lists(st.tuples(st.integers(1, 6), st.sampled_from(["", " ", "x"])), max_size=8),
+)
+def test_a_chat_that_grows_shrinks_or_is_edited_keeps_the_references_ids(pre, texts, steps):
+    for count, edit in steps:
+        messages = [assistant(t) if i % 2 else user(t) for i, t in enumerate(texts[:count])]
+        messages[-1]["content"] += edit
+        ids = pre.token_ids({"messages": messages, "trust_content": True})
+        assert ids == pre.tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=False
+        )
+        ids[:] = [0] * len(ids)
+
+
+def test_a_grown_chat_has_only_its_new_text_tokenized_and_only_under_the_same_salt(
+    pre, monkeypatch
+):
+    messages = [user("ancient " * 50)]
+    pre.preprocess({"messages": messages, "cache_salt": "one"})
+    seen, encode = [], TextTokenizer.encode
+    monkeypatch.setattr(
+        TextTokenizer,
+        "encode",
+        lambda self, text, **k: seen.append(text) or encode(self, text, **k),
+    )
+    messages += [assistant("Yes"), user("recent")]
+    pre.preprocess({"messages": messages, "cache_salt": "one"})
+    assert "recent" in "".join(seen) and "ancient" not in "".join(seen)
+    pre.preprocess({"messages": messages, "cache_salt": "two"})
+    assert "ancient" in "".join(seen)
+
+
+NAMES = ["first", "last", "index", "revindex0", "length", "role", "items", "pop", "_x", "__class__"]
+
+
+@given(
+    owner=st.sampled_from(["loop", "m", "m.role"]),
+    name=st.sampled_from([*NAMES, "absent", "_after"]),
+    use=st.sampled_from(["X is defined", "X if X is not callable", "X.upper()"]),
+    keys=st.lists(st.sampled_from(NAMES)),
+)
+def test_quick_look_ups_agree_with_the_sandbox(owner, name, use, keys):
+    source = "{% for m in messages %}{{ " + use.replace("X", f"{owner}.{name}") + " }}{% endfor %}"
+    messages = [dict.fromkeys(keys, "v") | user("a")] * 2
+
+    def outcome(render):
+        try:
+            return render()
+        except Exception as error:
+            return type(error)
+
+    expected = outcome(lambda: render_jinja_template([messages], chat_template=source)[0][0])
+    assert outcome(lambda: environment().from_string(source).render(messages=messages)) == expected
+
+
+def test_the_sandbox_still_guards_the_rest():
+    with pytest.raises(SecurityError):
+        environment().from_string("{{ m.__class__.__mro__ }}").render(m={})
+
+
+@pytest.mark.parametrize("name", ["smollm2", "qwen2", "phi3", "phi4_mini"])
+@given(
+    turns=st.lists(st.tuples(st.sampled_from(["user", "system"]), TEXTS, st.booleans()), max_size=6)
+)
+def test_leaving_out_the_middle_of_a_chat_changes_no_appended_id(model_with, name, turns):
+    chat = pipeline_of(model_with(name)).chat
+    template = chat._dialect(None).template
+
+    def run():
+        state, chunks = None, []
+        for role, text, generate in turns:
+            prompt = {"messages": [{"role": role, "content": text}]}
+            ids, state = chat.extend(state, prompt, generate=generate, first=True)
+            state = chat.record_reply(state, [70, 71] if generate else [])
+            chunks.append(ids)
+        return chunks
+
+    assert template.is_local
+    quick = run()
+    template.is_local = False
+    try:
+        assert quick == run()
+    finally:
+        del template.is_local
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for m in messages %}{{ loop.index }}{% endfor %}",
+        "{% for m in messages %}{{ loop.previtem }}{% endfor %}",
+        "{% for m in messages %}{{ messages | length }}{% endfor %}",
+        "{% for m in messages %}{{ messages[1] }}{% endfor %}",
+        "{% for m in messages if m.content %}{{ loop.first }}{% endfor %}",
+        "{% for m in messages %}{% if m.name %}{% break %}{% endif %}{% endfor %}",
+        "{% set c = cycler(1, 2) %}{% for m in messages %}{{ c.next() }}{% endfor %}",
+        "{% set n = namespace(a=0) %}{% for m in messages %}{% set n.a = m %}{% endfor %}",
+        "{% for m in messages %}{% endfor %}{% for m in messages %}{% endfor %}",
+        "{% set messages = [1] %}{% for m in messages %}{% endfor %}",
+    ],
+)
+def test_a_template_that_can_look_back_is_rendered_whole(source):
+    assert not Template(source, {}).is_local
+
+
+@given(
+    st.lists(
+        st.dictionaries(
+            st.sampled_from(["role", "content", "name"]),
+            st.sampled_from(["user", "assistant", "usr", "é", "\ud800", None, 1, []]),
+            min_size=2,
+        )
+        | st.builds(user, st.text()),
+        min_size=1,
+        max_size=3,
+    )
+)
+def test_plain_messages_are_checked_as_any_others(messages):
+    class Other(dict):
+        """Any type but dict itself takes the slow path."""
+
+    def outcome(messages):
+        try:
+            return checked_prompt({"messages": messages})
+        except InputError as error:
+            return str(error)
+
+    assert outcome(messages) == outcome([Other(message) for message in messages])
