@@ -132,10 +132,15 @@ def _field(kind: str, key: str, value: object, place: str, limits: Limits, copy:
     if key == "mm_kwargs":
         return copy_tree(mapping, place, limits) if copy else dict(mapping)
     check_keys(mapping, MODALITIES, place, noun="modality")
+    count = sum(len(check_list(mapping[name], f"{place}[{name!r}]", "items")) for name in mapping)
+    if count > limits.max_media_items:
+        raise InputError(
+            f"{place} has {count:,} items, but limits.max_media_items is {limits.max_media_items}"
+        )
     return {
         modality: [
             _media_entry(key, entry, f"{place}[{modality!r}][{i}]", limits, copy)
-            for i, entry in enumerate(check_list(entries, f"{place}[{modality!r}]", "items"))
+            for i, entry in enumerate(entries)
         ]
         for modality, entries in mapping.items()
     }

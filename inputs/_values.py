@@ -114,10 +114,15 @@ def check_float(
     return number
 
 
-def check_list(value: object, place: str, of: str) -> Sequence[Any]:
+def check_list(
+    value: object, place: str, of: str, limits: Limits = DEFAULT_LIMITS
+) -> Sequence[Any]:
     """A list, tuple or other sequence, but not a string, whose items would be characters."""
     if isinstance(value, str | bytes | bytearray | memoryview) or not isinstance(value, Sequence):
         raise InputError(f"{place} must be a list of {of}, not {describe(value)}")
+    # A range costs nothing to make, whatever its length, and `len` may even overflow.
+    if isinstance(value, range) and value[limits.max_token_ids :]:
+        raise InputError(f"{place} is longer than limits.max_token_ids ({limits.max_token_ids:,})")
     return value
 
 
@@ -140,11 +145,8 @@ def check_ids(
         except (RuntimeError, NotImplementedError) as error:
             raise InputError(f"{place} cannot be read: {error}") from error
     else:
-        sequence = check_list(value, place, "integers")
-        try:
-            _check_id_count(len(sequence), place, limits)
-        except OverflowError:
-            raise InputError(f"{place} is longer than limits.max_token_ids") from None
+        sequence = check_list(value, place, "integers", limits)
+        _check_id_count(len(sequence), place, limits)
         ids = list(sequence)
     if ids and _INT_ONLY.issuperset(map(type, ids)) and low <= min(ids) and max(ids) <= _MAX_ID:
         return ids

@@ -65,14 +65,16 @@ if TYPE_CHECKING:
         SessionEngine,
         Turn,
     )
-    from promptwire.preprocess import InputPreprocessor, IOProcessor
+    from promptwire.preprocess import InputPreprocessor, IOProcessor, MediaCacheStats, ModelInfo
 else:
     # Only the types are imported up front, so that checking a prompt stays light.
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'promptwire' has no attribute {name!r}")
-        part = "preprocess" if name in ("IOProcessor", "InputPreprocessor") else "engine_bridge"
-        globals()[name] = getattr(importlib.import_module(f"promptwire.{part}"), name)
+        part = importlib.import_module("promptwire.preprocess")
+        if name not in part.__all__:
+            part = importlib.import_module("promptwire.engine_bridge")
+        globals()[name] = getattr(part, name)
         return globals()[name]
 
     def __dir__() -> list[str]:
@@ -108,6 +110,8 @@ __all__ = [
     "InputError",
     "InputPreprocessor",
     "Limits",
+    "MediaCacheStats",
+    "ModelInfo",
     "MultiModalDataDict",
     "MultiModalEncDecInputs",
     "MultiModalInputs",

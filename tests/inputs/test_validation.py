@@ -87,6 +87,7 @@ def nested(depth):
         ({"data": 1}, "data_format is missing"),
         ({"data_format": "x"}, "data is missing"),
         ({"messages": []}, "messages is empty"),
+        ({"messages": range(10**30)}, "messages is longer than"),
         ({"messages": "Hi"}, "must be a list of messages"),
         ({"messages": [{"role": "user", "contnet": "a"}]}, "did you mean 'content'?"),
         ({"messages": [{"role": "User", "content": "a"}]}, "did you mean 'user'?"),
@@ -190,6 +191,11 @@ def test_constructors_share_nothing_with_their_arguments():
         ({"type": "embeds", "prompt_embeds": ROWS, "prompt_token_ids": [-1]}, "has 2 positions"),
         ({"encoder": token_inputs([1]), "decoder": embeds_inputs(ROWS)}, "'embeds' in decoder"),
         ({"encoder": token_inputs([1], "a"), "decoder": token_inputs([1], "b")}, "one salt"),
+        (
+            {"type": "multimodal", "mm_data": {"image": range(10**6)}, "mm_hashes": {}}
+            | {"prompt_token_ids": [1], "unexpanded_token_ids": [1], "mm_placeholders": {}},
+            "limits.max_media_items",
+        ),
     ],
 )
 def test_edited_inputs_are_refused(inputs, message):
