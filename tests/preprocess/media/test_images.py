@@ -88,6 +88,11 @@ def test_an_array_of_four_axes_is_several_images(llava):
     assert stacked["mm_hashes"] == llava.preprocess(prompt)["mm_hashes"]
 
 
+def test_an_array_of_countless_empty_images_is_refused_at_once(llava):
+    with pytest.raises(InputError, match="far too many"):
+        llava.preprocess({"prompt": "", "multi_modal_data": {"image": np.empty((2**40, 0, 3, 3))}})
+
+
 def test_a_url_is_refused_and_never_requested(llava):
     requests = []
 
