@@ -9,8 +9,8 @@ MARGIN = 256
 """How many characters on each side of a cut are looked at."""
 
 _TRIES = 3
-# No cut is inside a word, a number or a run of spaces: how those split depends on their length.
-_BEFORE_SPACE = (re.compile(r"(?<=[^\W_]) "), re.compile(r"(?<=\S)\s"))
+# A cut follows a word, or one sign after it: how a run of signs splits depends on its length.
+_BEFORE_SPACE = (re.compile(r"(?<=[^\W_]) "), re.compile(r"(?:(?<=[^\W_])|(?<=[^\W_]\S))\s"))
 _BEFORE_SIGN = re.compile(r"(?<=[^\W_])[^\w\s]")
 
 

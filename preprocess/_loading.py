@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from promptwire.inputs._dtypes import check_dtype
 from promptwire.inputs._errors import InputError
-from promptwire.inputs._values import check_name, describe, suggestion
+from promptwire.inputs._values import check_name, describe
 from promptwire.preprocess._model import ModelInfo, describe_model
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig, PreTrainedTokenizerBase
-
-_DTYPES = ("float32", "float16", "bfloat16", "float64")
 
 
 def load_model(
@@ -26,7 +25,7 @@ def load_model(
     dtype: object,
 ) -> "tuple[ModelInfo, PreTrainedTokenizerBase]":
     """The facts and the tokenizer of a hub name, a folder or a loaded model."""
-    dtype_name = _dtype_name(dtype)
+    dtype_name = None if dtype is None or check_dtype(dtype) == "auto" else check_dtype(dtype)
     loaded = None
     if isinstance(model, str | os.PathLike):
         from transformers import AutoConfig
@@ -75,15 +74,6 @@ def load_model(
         dtype=dtype_name,
     )
     return info, tokenizer
-
-
-def _dtype_name(dtype: object) -> str | None:
-    if dtype is None or dtype == "auto":
-        return None
-    name = str(dtype).removeprefix("torch.")
-    if name not in _DTYPES:
-        raise InputError(f"unknown dtype {name[:100]!r}; {suggestion(name, ('auto', *_DTYPES))}")
-    return name
 
 
 def _location(value: str | os.PathLike[str], what: str) -> str:

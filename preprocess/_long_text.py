@@ -57,16 +57,27 @@ def encode_in_windows(
         if start + size >= len(text):
             ids.fromlist(found)
             return ids
-        # The last tokens of a window may differ once more text follows, so they prove nothing.
-        for count in range(2 * _OVERLAP_IDS, min(3 * _OVERLAP_IDS, len(found) // 2)):
-            tail = decode(found[-count:])
-            expected = found[-count:][:_OVERLAP_IDS]
-            if tail and window.endswith(tail) and later(tail)[:_OVERLAP_IDS] == expected:
-                break
-        else:
+        overlap = _find_overlap(window, found, later, decode)
+        if overlap is None:
             return None
+        count, chars = overlap
+        # The last tokens of a window may differ once more text follows, so they prove nothing.
+        expected = found[-count:][:_OVERLAP_IDS]
         ids.fromlist(found[:-count])
-        start += size - len(tail)
+        start += size - chars
+
+
+def _find_overlap(
+    window: str, ids: list[int], encode: Encode, decode: Decode
+) -> tuple[int, int] | None:
+    """How many of the window's last ids, and of its last characters, are each other's."""
+    for count in range(2 * _OVERLAP_IDS, min(3 * _OVERLAP_IDS, len(ids) // 2)):
+        decoded = decode(ids[-count:])
+        # A decoder may take a space off the start.
+        for tail in (decoded, " " + decoded):
+            if len(tail) < len(window) and window.endswith(tail) and encode(tail) == ids[-count:]:
+                return count, len(tail)
+    return None
 
 
 def _pieces(text: str, cuts: CutFinder, size: int) -> Iterator[str]:

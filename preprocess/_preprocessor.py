@@ -25,6 +25,7 @@ from promptwire.inputs._values import (
     check_vocabulary,
     describe,
 )
+from promptwire.preprocess._backend import ExactPickle
 from promptwire.preprocess._batch import prepare_batch
 from promptwire.preprocess._loading import load_model
 from promptwire.preprocess._model import ModelInfo
@@ -218,7 +219,10 @@ class InputPreprocessor:
         return self._pipeline.media.stats()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.model, self.tokenizer, self._settings)
+        return type(self), (self.model, ExactPickle(self.tokenizer), self._settings)
+
+    def __copy__(self) -> "InputPreprocessor":
+        return type(self)(self.model, self.tokenizer, self._settings)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} for {self.model.name!r}>"

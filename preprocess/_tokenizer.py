@@ -1,6 +1,5 @@
 """Text to ids and back: the ids of `AutoTokenizer`, from any number of threads."""
 
-import copy
 import json
 from array import array
 from collections.abc import Iterable, Sequence
@@ -8,6 +7,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from promptwire.inputs._errors import InputError
+from promptwire.preprocess._backend import private_copy
 from promptwire.preprocess._cuts import CutFinder
 from promptwire.preprocess._encoders import choose_encoder
 from promptwire.preprocess._long_text import PIECE_CHARS, encode_in_pieces, encode_in_windows
@@ -32,7 +32,7 @@ class TextTokenizer:
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self.reference = tokenizer
-        self._own, self._backend = _private_copy(tokenizer)
+        self._own, self._backend = private_copy(tokenizer)
         self._encoder = choose_encoder(self._own, self._backend)
         self._kind = type(self._backend.model).__name__ if self._backend is not None else None
         self._cuts = CutFinder(self._encoder, self._kind)
@@ -149,23 +149,6 @@ class TextTokenizer:
             and self._own.unk_token_id not in ids
             and self._encoder.encode(anchor + "a")[len(ids) :] != spaced
         ]
-
-
-def _private_copy(tokenizer: "PreTrainedTokenizerBase") -> "tuple[PreTrainedTokenizerBase, Any]":
-    """The tokenizer with a Rust backend of its own, and that backend; or itself, and `None`.
-
-    Each call sets truncation and padding on the backend, so the caller's must not share ours.
-    """
-    from tokenizers import Tokenizer
-
-    try:
-        shared = tokenizer.backend_tokenizer
-        backend = Tokenizer.from_str(shared.to_str())
-    except Exception:  # It has none, or one with a step in Python, which cannot be copied.
-        return tokenizer, None
-    own = copy.copy(tokenizer)
-    vars(own).update({key: backend for key, value in vars(own).items() if value is shared})
-    return own, backend
 
 
 def as_list(ids: Sequence[int]) -> list[int]:

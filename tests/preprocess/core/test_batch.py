@@ -45,6 +45,15 @@ def test_a_large_batch_keeps_its_order_and_names_a_late_error(pre, reference_tok
         pre.preprocess_batch([*batch, ""])
 
 
+def test_a_placeholder_with_no_item_is_refused_in_a_batch_too(build):
+    from transformers import LlavaConfig
+
+    llava = build(LlavaConfig(image_token_index=2))
+    assert llava.preprocess_batch(["a"]) == [llava.preprocess("a")]
+    with pytest.raises(InputError, match=r"prompts\[1\] has 1 '</s>' placeholder"):
+        llava.preprocess_batch(["a", "a </s>"])
+
+
 def test_equal_prompts_share_no_list(t5):
     first, second = t5.preprocess_batch(["same " * 250] * 4)[:2]
     for side in ("encoder", "decoder"):

@@ -1,3 +1,4 @@
+import copy
 import json
 import pickle
 
@@ -72,10 +73,10 @@ def test_a_loaded_model_gives_its_own_table_and_dtype(llama):
 def test_a_preprocessor_pickles_with_its_options(build, llama):
     template = "{{ messages[0].content }}!"
     pre = build(llama.model.config, max_model_len=9, chat_template=template)
-    copy = pickle.loads(pickle.dumps(pre))
-    assert copy.model.max_model_len == 9
+    twin = pickle.loads(pickle.dumps(pre))
+    assert twin.model.max_model_len == 9
     chat = {"messages": [{"role": "user", "content": "a"}]}
-    assert copy.token_ids(chat) == reference("llama2").encode("a!", add_special_tokens=False)
+    assert twin.token_ids(chat) == reference("llama2").encode("a!", add_special_tokens=False)
 
 
 @pytest.mark.parametrize(
@@ -132,3 +133,10 @@ def test_a_hub_failure_says_what_to_do(monkeypatch, kind, status, message):
     monkeypatch.setattr("transformers.utils.hub.hf_hub_download", fail)
     with pytest.raises(InputError, match=message):
         load("an/other", revision="v9")
+
+
+def test_copies_of_a_unigram_tokenizer_break_ties_as_the_original_does(t5):
+    text = " ".join(f"{sign * count}x" for sign in "_.!-01a=" for count in range(1, 60))
+    expected = t5.tokenizer.encode(text, verbose=False)
+    for pre in (t5, pickle.loads(pickle.dumps(t5)), copy.copy(t5)):
+        assert pipeline_of(pre).tokenizer.encode(text) == expected

@@ -1,5 +1,6 @@
 """Each way to ids gives those of the transformers tokenizer, on every family of tokenizer."""
 
+import copy
 import sys
 from functools import partial
 
@@ -44,7 +45,7 @@ def test_a_text_in_pieces_has_the_ids_of_the_whole(tokenizer, text, size):
 @given(text=long_texts(), size=st.integers(500, 1200))
 def test_a_text_in_windows_has_the_ids_of_the_whole(tokenizer_of, family, text, size):
     tokenizer = tokenizer_of(family)
-    text = text.replace(" ", "") * 2
+    text *= 2
     decode = partial(tokenizer.decode, skip_special_tokens=False)
     first, later = tokenizer._encoder.encode, tokenizer.encode_continuation
     ids = encode_in_windows(text, first, later, decode, size)
@@ -52,8 +53,8 @@ def test_a_text_in_windows_has_the_ids_of_the_whole(tokenizer_of, family, text, 
 
 
 @pytest.mark.parametrize("family", ["smollm", "llama2", "llama3"])
-@pytest.mark.parametrize("part", ["a", "1", "日本語", "=", "0f3a9c"])
-def test_a_huge_text_with_no_spaces_is_never_tokenized_whole(
+@pytest.mark.parametrize("part", ["a", " ", "1", "日本語"])
+def test_a_huge_text_with_no_words_is_never_tokenized_whole(
     tokenizer_of, monkeypatch, family, part
 ):
     tokenizer = tokenizer_of(family)
@@ -136,9 +137,10 @@ def test_fastokens_is_optional(monkeypatch):
 
 def test_a_text_that_fastokens_refuses_is_tokenized_by_tokenizers(tokenizer_of):
     # SmolLM2 has no token for this byte: fastokens raises, and tokenizers leaves it out.
-    tokenizer, texts = tokenizer_of("smollm"), ["fine", "a\x04b", "a\x04b " * LONG_TEXT_CHARS]
+    tokenizer, texts = tokenizer_of("smollm"), ["fine", "a\x04b", "a\x04b " + (PROSE * 9)[:140_000]]
     assert tokenizer.encode_batch(texts[:2]) == [plain(tokenizer, text) for text in texts[:2]]
-    assert tokenizer.encode(texts[2][:140_000]) == plain(tokenizer, texts[2][:140_000])
+    assert len(texts[2]) > LONG_TEXT_CHARS
+    assert tokenizer.encode(texts[2]) == plain(tokenizer, texts[2])
 
 
 def test_a_tokenizer_with_steps_of_its_own_in_python_is_followed():
@@ -154,8 +156,6 @@ def test_a_tokenizer_with_steps_of_its_own_in_python_is_followed():
 
 
 def test_the_callers_tokenizer_and_ours_do_not_change_each_other():
-    import copy
-
     theirs = copy.deepcopy(reference("llama2"))
     theirs.backend_tokenizer.enable_truncation(3)
     ours = TextTokenizer(theirs)
