@@ -38,8 +38,9 @@ def prepare_batch(
     batch = _Batch(pipeline, max_length, truncate)
     given = prompt_list(prompts)
     results = []
-    for start in range(0, len(given), _PROMPTS_AT_ONCE):
-        results += batch.prepare(given[start : start + _PROMPTS_AT_ONCE], start)
+    with pipeline.undoing():
+        for start in range(0, len(given), _PROMPTS_AT_ONCE):
+            results += batch.prepare(given[start : start + _PROMPTS_AT_ONCE], start)
     return results
 
 

@@ -47,12 +47,22 @@ def extend(
 ) -> tuple[Context, Prepared]:
     """Add a chunk of any kind. `max_length` bounds the chunk, and `limit` the whole context."""
     _require_decoder_only(pipeline)
-    before = context.inputs
-    used = len(ids_of(before)) if before else 0
+    used = len(ids_of(context.inputs)) if context.inputs else 0
     limit = pipeline.model.max_model_len if limit is None else limit
     budget = budget_for(limit, max_length, truncate, used)
+    with pipeline.undoing():
+        return _extend(pipeline, context, checked, budget, generate, pixels)
 
-    plugin = None
+
+def _extend(
+    pipeline: Pipeline,
+    context: Context,
+    checked: Checked,
+    budget: Budget,
+    generate: bool,
+    pixels: bool,
+) -> tuple[Context, Prepared]:
+    before, plugin = context.inputs, None
     if not is_processed(checked):
         checked, plugin = pipeline.resolve(cast(CheckedPrompt, checked), "")
     if "encoder" in checked or "encoder_prompt" in checked:
@@ -69,7 +79,7 @@ def extend(
         inputs, chat_prompt, state = _chat_chunk(pipeline, context, chat, budget, generate, pixels)
     else:
         prompt = _with_media_options(chunk, before)
-        inputs = prepare_singleton(pipeline, prompt, budget, "", pixels, continuation=used > 0)
+        inputs = prepare_singleton(pipeline, prompt, budget, "", pixels, continuation=bool(before))
     if chat_prompt is None and state is not None:
         state = pipeline.chat.record_raw(state, _unexpanded_ids(inputs))
 

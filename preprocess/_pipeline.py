@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 from promptwire.inputs._errors import InputError
@@ -15,7 +16,7 @@ from promptwire.preprocess._model import ModelInfo, mentions_media
 from promptwire.preprocess._recheck import recheck
 from promptwire.preprocess._singleton import prepare_chat, prepare_singleton
 from promptwire.preprocess._tokenizer import TextTokenizer
-from promptwire.preprocess._truncation import Side, budget_for
+from promptwire.preprocess._truncation import Budget, Side, budget_for
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -90,6 +91,14 @@ class Pipeline:
         `mm_kwargs` may be left out.
         """
         budget = budget_for(self.model.max_model_len, max_length, truncate)
+        with self.undoing():
+            return self._prepare(checked, budget, place, pixels)
+
+    def undoing(self) -> AbstractContextManager[None]:
+        """Around a request's preparation, so that a refused one binds no uuid to an item."""
+        return self.media.undoing() if self.may_take_media else nullcontext()
+
+    def _prepare(self, checked: Checked, budget: Budget, place: str, pixels: bool) -> Prepared:
         if is_processed(checked):
             return Prepared(recheck(self, cast(ProcessorInputs, checked), budget, place, pixels))
         prompt, plugin = self.resolve(cast(CheckedPrompt, checked), place)
