@@ -11,6 +11,7 @@ from typing import Any, Self, Unpack
 from promptwire.engine_bridge._call import Call, CallReader, Chunks, Request, captured
 from promptwire.engine_bridge._chunks import TurnCalls, is_chunks
 from promptwire.engine_bridge._encoding import embed, read_embed, read_pairs, score
+from promptwire.engine_bridge._language import with_language
 from promptwire.engine_bridge._launcher import Launcher
 from promptwire.engine_bridge._options import BridgeOptions, Model
 from promptwire.engine_bridge._protocol import Capabilities
@@ -196,19 +197,20 @@ class AsyncBridge:
     async def _generate(self, read: Callable[[], Call]) -> AsyncGenerator[Delta, None]:
         call = read()
         runtime = await self._launcher.runtime()
-        async with runtime.stream(await asyncio.to_thread(runtime.plan, call)) as stream:
+        plan = await runtime.prepare(partial(runtime.plan, call))
+        async with runtime.stream(await with_language(runtime, plan)) as stream:
             async for delta in stream:
                 yield delta
 
     async def _complete(self, read: Callable[[], Call]) -> Result:
         call = read()
         runtime = await self._launcher.runtime()
-        return await runtime.complete(await asyncio.to_thread(runtime.plan, call))
+        return await runtime.complete(await runtime.prepare(partial(runtime.plan, call)))
 
     async def _complete_batch(self, read: Callable[[], list[Call]]) -> list[Result]:
         calls = read()
         runtime = await self._launcher.runtime()
-        plans = enumerate(await asyncio.to_thread(lambda: [runtime.plan(call) for call in calls]))
+        plans = enumerate(await runtime.prepare(lambda: [runtime.plan(call) for call in calls]))
         results: dict[int, Result] = {}
 
         async def work() -> None:
@@ -236,4 +238,4 @@ class AsyncBridge:
     async def _check(self, read: Callable[[], Call]) -> ProcessorInputs:
         call = read()
         runtime = await self._launcher.runtime()
-        return (await asyncio.to_thread(runtime.plan, call)).inputs
+        return (await runtime.prepare(partial(runtime.plan, call))).inputs

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from promptwire.engine_bridge._call import Call
+from promptwire.engine_bridge._language import with_language
 from promptwire.engine_bridge._plan import Plan, Planner
 from promptwire.engine_bridge._protocol import Engine, SessionEngine
 from promptwire.engine_bridge._reply import join_deltas
@@ -30,25 +31,34 @@ _R = TypeVar("_R")
 
 
 class Runtime:
-    """The `plan` methods block, and belong on a worker thread. The rest belong on the loop."""
+    """The `plan` methods block, so they go through `prepare`. The rest belong on the loop."""
 
     def __init__(self, pipeline: Pipeline, engine: Engine, timeout: float | None) -> None:
         self.pipeline = pipeline
         self.engine = engine
         self.capabilities = engine.capabilities
         self.pixels = not self.capabilities.processes_media
-        self._planner = Planner(pipeline, self.capabilities)
+        self.planner = Planner(pipeline, self.capabilities)
         self._timeout = timeout
         self._loop = asyncio.get_running_loop()
         self._streams: set[Stream] = set()
         self._releases: set[asyncio.Task[None]] = set()
         self._closed = False
 
+    async def prepare(self, function: Callable[[], _R]) -> _R:
+        """Run `plan` methods off the loop. If one refuses, no uuid stays bound to its item."""
+
+        def run() -> _R:
+            with self.pipeline.undoing():
+                return function()
+
+        return await asyncio.to_thread(run)
+
     def plan(self, call: Call) -> Plan:
         self._check_generates()
         max_length = call.max_length
         if max_length is None and call.truncate:
-            max_length = self._planner.truncation_limit(call.params)
+            max_length = self.planner.truncation_limit(call.params)
         prepared = self.pipeline.prepare(
             call.prompt,
             place=call.place,
@@ -57,17 +67,17 @@ class Runtime:
             pixels=self.pixels,
         )
         params = _params_for(prepared, call)
-        return self._planner.plan(prepared, prepared.inputs, params, place=call.place)
+        return self.planner.plan(prepared, prepared.inputs, params, place=call.place)
 
     def plan_turn(
         self, call: Call, context: Context, session_id: str, *, pin: bool
     ) -> tuple[Plan, Context]:
         """The plan for a session's turn, and the context with the turn's chunk in it."""
         self._check_generates()
-        limit = self._planner.context_limit
+        limit = self.planner.context_limit
         if call.truncate and call.max_length is None:
             used = 0 if context.inputs is None else len(ids_of(context.inputs))
-            limit = self._planner.truncation_limit(call.params, used)
+            limit = self.planner.truncation_limit(call.params, used)
         context, prepared = extend(
             self.pipeline,
             context,
@@ -84,7 +94,7 @@ class Runtime:
             raise InputError(f"n is {params.n}, but a turn has one reply; use session.fork()")
         if prepared.is_chat and (params.max_tokens == 0) != (call.params.max_tokens == 0):
             raise InputError("in a session, max_tokens=0 goes in the turn's SamplingParams alone")
-        plan = self._planner.plan(prepared, context.inputs, params, session_id=session_id, pin=pin)
+        plan = self.planner.plan(prepared, context.inputs, params, session_id=session_id, pin=pin)
         if context.chat is not None:
             plan = dataclasses.replace(plan, tools=context.chat.tools)
         return plan, context
@@ -104,6 +114,7 @@ class Runtime:
         return stream
 
     async def complete(self, plan: Plan) -> Result:
+        plan = await with_language(self, plan)
         async with self.stream(plan) as stream:
             deltas = [delta async for delta in stream]
         return await self.result(plan, deltas)

@@ -1,6 +1,5 @@
 """Sessions: a context that only grows, one turn at a time."""
 
-import asyncio
 import dataclasses
 import os
 import weakref
@@ -203,8 +202,8 @@ class AsyncSession:
             runtime = await self._host.runtime()
             check_session(runtime, pin=self._pin)
             before = self._transcript
-            plan, context = await asyncio.to_thread(
-                runtime.plan_turn, call, before.context, self._id, pin=self._pin
+            plan, context = await runtime.prepare(
+                partial(runtime.plan_turn, call, before.context, self._id, pin=self._pin)
             )
             turn.check_alive()
             self._watch(runtime)
