@@ -43,8 +43,10 @@ class Batcher:
         place: str,
     ) -> dict[str, Any]:
         """New tensors for the items, each of which has its own in `parts`."""
+        # Other threads share the cache's own tensors, and even a read may end their sharing.
+        parts = copy_tree(parts, place)
         if len(parts) == 1:
-            return dict(copy_tree(parts[0], place))
+            return dict(parts[0])
         layout = self._layout(modality, media[0], scope)
         if all(part.keys() == layout.keys() for part in parts):
             joined = {name: _join([part[name] for part in parts], *layout[name]) for name in layout}

@@ -94,8 +94,11 @@ def save_tiny_gemma3(folder):
     images = hf.Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
     template = _template(image=GEMMA_IMAGE)
     hf.Gemma3Processor(images, tokenizer, template, image_seq_length=4).save_pretrained(folder)
+    untied = {"tie_word_embeddings": False}
     config = hf.Gemma3Config(
-        text_config=_text_config(tokenizer) | {"head_dim": 32, "sliding_window": 512},
+        # With tied weights, a random Gemma only repeats the last token.
+        text_config=_text_config(tokenizer) | untied | {"head_dim": 32, "sliding_window": 512},
+        **untied,
         vision_config=_LAYERS | {"image_size": 32, "patch_size": 8},
         mm_tokens_per_image=4,
         boi_token_index=tokenizer.boi_token_id,

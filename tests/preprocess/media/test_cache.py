@@ -10,8 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, PngImagePlugin
 
-from promptwire import InputError
+from promptwire import ContextLengthError, InputError
 from promptwire.inputs._validation import checked_prompt
+from promptwire.preprocess._context import Context, extend
+from promptwire.preprocess._pipeline import pipeline_of
 from support.media import noise_image
 from support.media_families import (
     IMAGE_SPELLINGS,
@@ -242,4 +244,9 @@ def test_a_refused_prompt_does_not_bind_its_uuid():
     pre, named = fresh(), {"multi_modal_uuids": {"image": ["a", "b"]}}
     with pytest.raises(InputError, match="not an image"):
         pre.preprocess(image_prompt(A, b"junk", **named))
+    with pytest.raises(ContextLengthError):
+        pre.preprocess(image_prompt(A, A, **named), max_length=20)
+    with pytest.raises(ContextLengthError):
+        extend(pipeline_of(pre), Context(), checked_prompt(image_prompt(A, A, **named)), limit=20)
+    assert pre.media_cache_stats().bytes == 0
     assert pre.preprocess(image_prompt(B, C, **named))["mm_data"]["image"] == [B, C]
