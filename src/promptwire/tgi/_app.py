@@ -158,7 +158,7 @@ class Routes:
         return json_response(
             {
                 "model_id": service.model.name,
-                "model_sha": getattr(service.model.config, "_commit_hash", None),
+                "model_sha": None,
                 "model_pipeline_tag": task,
                 "max_concurrent_requests": self._limits.max_concurrent_requests,
                 "max_best_of": self._limits.max_best_of,

@@ -13,7 +13,10 @@ class OffsetTokenizer:
 
         self._tokenizer = tokenizer
         # A copy, since a call to the caller's tokenizer may leave truncation switched on.
-        self._backend = Tokenizer.from_str(tokenizer.reference.backend_tokenizer.to_str())
+        original = tokenizer.reference.backend_tokenizer
+        self._backend = Tokenizer.from_str(original.to_str())
+        # JSON rounds a Unigram model's scores, which can turn a tie the other way.
+        self._backend.model = original.model
         self._backend.no_truncation()
         self._backend.no_padding()
 
