@@ -5,8 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -56,19 +55,6 @@ class ModelOptions:
         """Every keyword of `Bridge(self.name, ...)`. Fails if the profile's needs are not met."""
         given = {**self.preprocessor_options, **self.bridge_options}
         return given if self.profile is None else self.profile.bridge_options(**given)
-
-    @contextmanager
-    def explaining_access(self) -> Iterator[None]:
-        """Turn the hub's refusal of a gated model into the steps that give access."""
-        try:
-            yield
-        except Exception as error:
-            if not _is_gated(error):
-                raise
-            raise InputError(
-                f"{self.name} is a gated model: accept its terms at "
-                f"https://huggingface.co/{self.name}, then run `hf auth login` or set HF_TOKEN"
-            ) from error
 
 
 def preprocessor_options(command: Callback) -> Callback:
@@ -254,15 +240,3 @@ def _flash_attention(engine: str | list[str], device: str | None) -> dict[str, A
     if engine == "vllm":
         return {"attention_backend": "FLASH_ATTN"}
     return {"attn_implementation": "flash_attention_2"}
-
-
-def _is_gated(error: BaseException | None) -> bool:
-    from huggingface_hub.errors import GatedRepoError
-
-    seen = set()
-    while error is not None and id(error) not in seen:
-        if isinstance(error, GatedRepoError):
-            return True
-        seen.add(id(error))
-        error = error.__cause__ or error.__context__
-    return False
