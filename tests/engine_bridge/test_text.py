@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import assume, given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -90,6 +90,7 @@ def test_an_id_that_the_tokenizer_lacks_has_no_text():
     pieces=st.lists(st.text("abc", max_size=3), max_size=8),
     stops=st.lists(st.text("abc", min_size=1, max_size=4), min_size=1, max_size=3),
 )
+@example(pieces=["ca", "bc"], stops=["ab"])
 def test_text_ends_before_the_first_stop_string_and_nothing_else_is_lost(pieces, stops):
     expected = ""
     for piece in pieces:

@@ -77,7 +77,7 @@ def _text_prompts(draw: st.DrawFn, target: Target, max_size: int) -> TextPrompt:
     prompt: TextPrompt = draw(_with_options({"prompt": text}))
     if target.needs_audio:
         prompt["multi_modal_data"] = {"audio": draw(items("audio"))}
-    elif target.placeholders and draw(st.booleans()):
+    elif len(target.placeholders) > 0 and draw(st.booleans()):
         modality, placeholder = draw(st.sampled_from(target.placeholders))
         media = draw(st.lists(items(modality), min_size=1, max_size=2))
         for _ in media:
