@@ -30,7 +30,11 @@ class BorrowedModel:
 
     def version(self) -> int:
         """Rises when the weights, hooks or adapters differ from those of the last call."""
-        seen, self._seen = self._seen, self._fingerprint()
+        seen = self._seen
+        try:
+            self._seen = self._fingerprint()
+        except Exception:  # It is being altered right now, or has weights that cannot be read.
+            self._seen = object()
         self._version += seen != self._seen
         return self._version
 

@@ -136,6 +136,10 @@ class TransformersEngine:
         source, name = prompt_side(request.inputs), self._info.name
         if self._info.task != "generate":
             raise UnsupportedError(f"{name} has no language-model head, so it cannot generate")
+        if network.model.config.model_type == "recurrent_gemma":
+            raise UnsupportedError(
+                "RecurrentGemma keeps a reply's state inside its layers, so requests would mix"
+            )
         if "token_type_ids" in source and "token_type_ids" not in network.arguments:
             raise UnsupportedError(f"{name} takes no token_type_ids")
         if source["type"] == "embeds" and "inputs_embeds" not in network.arguments:

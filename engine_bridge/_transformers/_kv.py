@@ -20,7 +20,7 @@ class _GrowingLayer(DynamicLayer):
     """
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]  # transformers gives it no types
         self.buffers: tuple[Tensor, ...] = ()
 
     def update(

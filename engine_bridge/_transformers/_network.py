@@ -15,6 +15,8 @@ Model: TypeAlias = Any
 
 _ATTENTION_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
 _CACHE_NAMES = ("cache", "past_key_values")  # transformers is renaming the second to the first
+# These prepare their own inputs for `generate`, but in ways that a batch has no need of.
+_PLAIN_DESPITE_OWN_INPUTS = {"bloom", "gemma3", "gemma4", "phi3", "phimoe", "whisper"}
 
 
 class Network:
@@ -43,6 +45,9 @@ class Network:
         model = self.model
         if not (model.can_generate() and self.cache_name):
             return False
+        own_inputs = self._overrides("prepare_inputs_for_generation")
+        if own_inputs and model.config.model_type not in _PLAIN_DESPITE_OWN_INPUTS:
+            return False
         config = model.config.get_text_config(decoder=True)
         # LongRoPE picks its frequencies by the longest sequence of each call.
         if "longrope" in str(getattr(config, "rope_parameters", "")):
@@ -50,6 +55,9 @@ class Network:
         if getattr(model, "_is_stateful", False) or not model._supports_default_dynamic_cache():
             return False
         return {type(layer).__name__ for layer in self.new_cache().layers} <= _ATTENTION_LAYERS
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self.model), method) is not getattr(GenerationMixin, method)
 
     def new_cache(self) -> DynamicCache:
         return DynamicCache(config=self.model.config.get_text_config(decoder=True))
@@ -83,11 +91,10 @@ class Network:
 
     def own_positions(self, ids: list[int], media: Mapping[str, Any]) -> Tensor | None:
         """`(..., 1, length)`, for a model that does not count 0, 1, 2 (Qwen2-VL has three axes)."""
-        method = type(self.model)._prepare_position_ids_for_generation
-        if method is GenerationMixin._prepare_position_ids_for_generation or self.side:
+        if self.side or not self._overrides("_prepare_position_ids_for_generation"):
             return None
         tensor = self.tensor([ids]).clamp(min=0)
         layout = {name: value for name, value in media.items() if not name.startswith("pixel_")}
         arguments = self.placed(layout) | {"attention_mask": torch.ones_like(tensor)}
-        positions: Tensor = method(self.model, tensor, arguments)
+        positions: Tensor = self.model._prepare_position_ids_for_generation(tensor, arguments)
         return positions

@@ -22,7 +22,7 @@ def prompt_key(inputs: DecoderOnlyInputs, network: str) -> bytes:
     ids = ids_of(inputs)
     key = bytearray(ids_key(ids))
     if inputs["type"] == "embeds":
-        rows = inputs["prompt_embeds"].to(torch.float32).numpy()
+        rows = inputs["prompt_embeds"].to(torch.float64).numpy()
         for position, token in enumerate(ids):
             if token == EMBEDDING_ID:
                 key[position * _WIDTH : (position + 1) * _WIDTH] = _digest(rows[position].tobytes())
