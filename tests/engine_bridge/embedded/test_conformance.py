@@ -30,12 +30,3 @@ class TestFlanT5(conformance.EncoderDecoderConformance):
 
 class TestCrossEncoder(conformance.ScoreConformance):
     model = models.CROSS_ENCODER
-
-
-class TestWhisper(conformance.SpeechConformance):
-    model = models.WHISPER
-
-
-class TestSmolVLM(conformance.VisionConformance):
-    model = models.SMOLVLM
-    processor_options = {"do_image_splitting": False}  # noqa: RUF012

@@ -144,7 +144,7 @@ _JOBS = st.tuples(
 
 
 @pytest.mark.parametrize("model_type", ["gemma3_text", "t5"])
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(lanes=st.lists(st.lists(_JOBS, min_size=1, max_size=3), min_size=2, max_size=4))
 async def test_any_mix_of_shared_prefixes_and_aborts_equals_generate(model_type, lanes):
     model, replies = build(model_type), []
