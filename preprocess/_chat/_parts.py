@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from promptwire.inputs._errors import InputError
+from promptwire.inputs._limits import Limits
 from promptwire.inputs._values import at, check_keys, check_mapping, check_name, check_text
 from promptwire.preprocess._chat._template import Message
 
@@ -21,7 +22,7 @@ MODALITIES = {
 
 
 def take_media(
-    chat: Mapping[str, Any], supported: Collection[str], place: str
+    chat: Mapping[str, Any], supported: Collection[str], place: str, limits: Limits
 ) -> tuple[Sequence[Message], dict[str, Any]]:
     """The messages without their media, and the prompt's keys that hold the media.
 
@@ -44,7 +45,7 @@ def take_media(
                 shown = "image" if modality == "video" and modality not in supported else modality
                 if shown not in supported:
                     raise InputError(f"{where} is {modality}, which this model does not take")
-                item, uuid = _read(part, where)
+                item, uuid = _read(part, where, limits)
                 given = modality in keys.get("multi_modal_data", ())
                 if given and item is not None:
                     raise InputError(
@@ -79,7 +80,7 @@ def take_media(
     return messages, {key: value for key, value in keys.items() if value}
 
 
-def _read(part: Mapping[str, Any], place: str) -> tuple[Any, str | None]:
+def _read(part: Mapping[str, Any], place: str, limits: Limits) -> tuple[Any, str | None]:
     """A part's item and uuid, from OpenAI's spelling or from transformers'."""
     part = {key: value for key, value in part.items() if value is not None}
     kind = part["type"]
@@ -94,25 +95,31 @@ def _read(part: Mapping[str, Any], place: str) -> tuple[Any, str | None]:
 
     value, where = part[given[0]], f"{place}.{given[0]}"
     if given[0] == "base64":
-        return _decode(value, where), uuid
+        return _decode(value, where, limits), uuid
     if kind == "input_audio":
         # The bytes tell their format themselves.
         check_keys(check_mapping(value, where), ("data", "format"), where)
-        return _decode(value.get("data"), f"{where}.data"), uuid
+        return _decode(value.get("data"), f"{where}.data", limits), uuid
     if kind.endswith("_url") and isinstance(value, Mapping):
         check_keys(value, ("url", "detail"), where)
         if value.get("detail") not in (None, "auto"):
             raise InputError(
                 f"{where}.detail can only be 'auto'; set the resolution in mm_processor_kwargs"
             )
-        return check_name(value.get("url"), f"{where}.url"), uuid
+        # A data: URL may be longer than any text, so its size is left to the media's own limit.
+        url = value.get("url")
+        return url if isinstance(url, str) and url else check_name(url, f"{where}.url"), uuid
     return value, uuid
 
 
-def _decode(value: object, place: str) -> bytes | str:
+def _decode(value: object, place: str, limits: Limits) -> bytes | str:
     text = value if isinstance(value, str) else check_text(value, place)
     if text.startswith("data:"):
         return text
+    if len(text) * 3 // 4 > limits.max_media_bytes + 2:
+        raise InputError(
+            f"{place} is larger than limits.max_media_bytes ({limits.max_media_bytes:,})"
+        )
     try:
         return base64.b64decode("".join(text.split()), validate=True)
     except (binascii.Error, ValueError) as error:

@@ -199,7 +199,7 @@ class ChatRenderer:
             earlier = earlier._replace(variables={**earlier.variables, **variables})
         options = earlier if tools is None else earlier._replace(tools=tools)
 
-        messages, media = take_media(chat, self._placeholders, place)
+        messages, media = take_media(chat, self._placeholders, place, self._limits)
         chunk = Chunk(
             messages=dialect.shapes.fit(messages, place),
             options=options,

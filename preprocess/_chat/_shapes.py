@@ -23,6 +23,10 @@ PROBE_TOOL = {
 PROBE_CALL_ID = "probe0000"
 
 _USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
+# Clients send these as a matter of course, and many templates have no use for them.
+_QUIET_KEYS = frozenset(
+    {"role", "content", "name", "tool_call_id", "reasoning", "reasoning_content", "thinking"}
+)
 _SECOND = ANCHOR[::-1]
 
 
@@ -79,8 +83,10 @@ class Shapes:
         shape = self._shape(role)
         if shape.dropped:
             warnings.warn(f"the chat template leaves out {role} messages", stacklevel=1)
-        if message.get("tool_calls") and "tool_calls" not in self._template.source:
-            warnings.warn("the chat template leaves out tool_calls", stacklevel=1)
+        for key in message.keys() - _QUIET_KEYS:
+            is_empty = isinstance(message[key], str | list | dict) and not message[key]
+            if not is_empty and key not in self._template.source:
+                warnings.warn(f"the chat template leaves out {key[:100]}", stacklevel=1)
 
         if isinstance(content, list) and not shape.many_parts:
             if all(part["type"] == "text" for part in content):

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from promptwire.inputs._errors import InputError, UnsupportedError
+from promptwire.inputs._json import parse
 from promptwire.inputs._prompts import ChatPrompt
 from promptwire.inputs._sampling import SamplingParams, StructuredOutputs
 from promptwire.inputs._values import (
@@ -96,10 +97,7 @@ class OpenAIChatFormat:
 
 def _read(data: object) -> dict[str, Any]:
     if isinstance(data, str | bytes):
-        try:
-            data = json.loads(data.removeprefix("\ufeff") if isinstance(data, str) else data)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"data is not valid JSON: {error}") from None
+        data = parse(data, "data")
     given = check_mapping(data, "data")
     check_keys(given, _FIELDS, "data", noun="field")
     body = {key: value for key, value in given.items() if value is not None}

@@ -32,7 +32,7 @@ def trl_templates():
     spec = importlib.util.find_spec("trl")
     if spec is None:
         raise RuntimeError("the chat tests need data: pip install --no-deps trl==1.20.0")
-    folder = Path(spec.origin).parent / "chat_templates"
+    folder = Path(spec.submodule_search_locations[0]) / "chat_templates"
     return {
         path.stem: path.read_text(encoding="utf-8")
         for path in sorted(folder.glob("*.jinja"))

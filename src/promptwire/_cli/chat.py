@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import os
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
@@ -50,10 +49,7 @@ def command(
     if system is not None and load is not None:
         raise click.UsageError("--system cannot go with --load: a saved session has begun already")
     interactive = sys.stdin.isatty()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    with model.bridge() as bridge, warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: _note(f"note: {message}")
+    with model.bridge() as bridge:
         params = sampling.params(bridge.capabilities, model.profile)
         conversation = Conversation(bridge, params, system, load)
         if interactive:

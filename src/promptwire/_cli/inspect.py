@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import io
 import json
 import os
 import sys
-import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
 
+from promptwire._cli._input import read_standard_input
 from promptwire._cli._token_view import draw
 from promptwire._cli.options import ModelOptions, preprocessor_options
-from promptwire._terminal import printable
 from promptwire.inputs import ContextLengthError, InputError
 from promptwire.inputs._input_checks import checked_request
 from promptwire.inputs._json import decode, parse
 from promptwire.inputs._json._document import is_envelope, open_envelope
-from promptwire.inputs._json._text import decode_text
 from promptwire.inputs._limits import DEFAULT_LIMITS
 
 if TYPE_CHECKING:
@@ -66,22 +63,17 @@ def command(
         raise click.UsageError("give a prompt with -p, or a JSON file")
     prompt = None if file is None else _read_prompt(file)
     if text == "-":
-        text = decode_text(_read(sys.stdin.buffer, "standard input"), "standard input")
-        text = text.replace("\r\n", "\n").removesuffix("\n")
+        text = read_standard_input()
 
     from promptwire._cli._inspection import inspect_prompt
 
     preprocessor = model.preprocessor()
     if file is None:
         prompt = _build_prompt(preprocessor, text or "", media, chat, system)
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda note, *_: click.echo(printable(f"note: {note}"), err=True)
-        report = inspect_prompt(preprocessor, prompt, max_length, truncate)
+    report = inspect_prompt(preprocessor, prompt, max_length, truncate)
 
     if color is None:
         color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     print(json.dumps(report) if as_json else draw(report, colour=color), flush=True)
     for side in (report, report.get("decoder", report)):
         if not side["fits"]:
@@ -91,16 +83,12 @@ def command(
             )
 
 
-def _read(file: BinaryIO, name: str) -> bytes:
+def _read_prompt(file: BinaryIO) -> object:
+    name = str(getattr(file, "name", "<stdin>")).replace("<stdin>", "standard input")
     data = file.read(DEFAULT_LIMITS.max_media_bytes + 1)
     if len(data) > DEFAULT_LIMITS.max_media_bytes:
         raise InputError(f"{name} has more than {DEFAULT_LIMITS.max_media_bytes:,} bytes")
-    return data
-
-
-def _read_prompt(file: BinaryIO) -> object:
-    name = str(getattr(file, "name", "<stdin>")).replace("<stdin>", "standard input")
-    tree = parse(_read(file, name), name)
+    tree = parse(data, name)
     prompt: Any
     if is_envelope(tree):
         prompt = open_envelope(tree, None, DEFAULT_LIMITS)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoProcessor
 
-from promptwire import Bridge, InputError, InputPreprocessor, SamplingParams
+from promptwire import Bridge, InputError, InputPreprocessor, Limits, SamplingParams
 from promptwire.testing import ScriptedEngine
 from support.chat_templates import assistant, user
 from support.media import QUICK, SPOKEN_WAV, draw_shape
@@ -132,6 +132,12 @@ def test_a_spelt_placeholder_stays_text(smolvlm, texts):
 def test_a_wrong_part_is_named(llava, part, keys, message):
     with pytest.raises(InputError, match=message):
         llava.preprocess({"messages": [user([part, ASK])], **keys})
+
+
+def test_base64_past_the_limit_is_refused_undecoded(llava):
+    small = InputPreprocessor.from_pretrained(llava.model.name, limits=Limits(max_media_bytes=9))
+    with pytest.raises(InputError, match="base64 is larger than limits.max_media_bytes"):
+        small.preprocess({"messages": [user([{"type": "image", "base64": "?" * 20}])]})
 
 
 def test_a_text_model_refuses_an_image(pre):

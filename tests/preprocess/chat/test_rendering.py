@@ -142,6 +142,7 @@ def test_a_misspelt_or_misplaced_variable_is_refused(model_with, variable, messa
         ({"chat_template_kwargs": {"enable_thinking": False}}, "does not read 'enable_thinking'"),
         ({"messages": [user("a"), {"role": "tool", "content": "b"}]}, "leaves out tool messages"),
         ({"messages": tool_chat({})[:3]}, "leaves out tool_calls"),
+        ({"messages": [user("a") | {"remarks": "b"}]}, "leaves out remarks"),
     ],
 )
 def test_what_the_template_leaves_out_is_warned_of(model_with, extra, warning):
