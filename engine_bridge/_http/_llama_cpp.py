@@ -2,7 +2,7 @@
 
 It has no stop ids, `min_tokens` or bad words, and it always stops at its own end tokens. So a reply
 is made of legs: each is one request that goes on from all the ids so far, over the prompt cache,
-and ends when the ids that must be banned change. Most replies have one leg.
+and ends when the ids that must be banned change.
 """
 
 import dataclasses
@@ -27,6 +27,8 @@ from promptwire.inputs._values import check_int
 
 _ROUTE = "/completion"
 _INT32_MAX = 2**31 - 1
+# A leg may have to be run twice, and the reader waits for that.
+_LONGEST_LEG = 128
 
 _NEUTRAL: Json = {
     # Naming the samplers switches the others off, and puts these in vLLM's order.
@@ -105,7 +107,7 @@ class LlamaCppServer:
             end = params.min_tokens if len(reply) < params.min_tokens else request.max_tokens
             body = self._sampling(request, banned) | {
                 "prompt": prompt + reply,
-                "n_predict": end - len(reply),
+                "n_predict": min(end - len(reply), _LONGEST_LEG),
                 "seed": _leg_seed(seed, len(reply)),
             }
             async with aclosing(self._leg(body)) as steps:

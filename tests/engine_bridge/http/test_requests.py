@@ -82,3 +82,10 @@ async def test_a_bad_words_last_id_is_banned_only_after_its_first_ids(serve, con
     await (await connect(server)).complete(PROMPT, FIVE.replace(bad_words=["Lisbon"]))
     assert [[last, False] in body["logit_bias"] for body in server.streams] == [False, True, False]
     assert server.streams[1]["prompt"] == PROMPT + first
+
+
+async def test_a_long_reply_from_llama_cpp_is_whole_across_its_legs(serve, connect):
+    server = await serve("llamacpp")
+    result = await (await connect(server)).complete(PROMPT, SamplingParams(max_tokens=300))
+    assert result.token_ids == continuation(PROMPT, 300)
+    assert [body["n_predict"] for body in server.streams] == [128, 128, 44]
