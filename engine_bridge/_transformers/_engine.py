@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import weakref
 from collections.abc import AsyncGenerator, Callable
 from collections.abc import Sequence as Items
@@ -27,7 +28,8 @@ from promptwire.engine_bridge._transformers._sequence import Sequence
 from promptwire.engine_bridge._transformers._worker import Worker
 from promptwire.engine_bridge._transformers.capabilities import CAPABILITIES
 from promptwire.inputs._errors import EngineError, UnsupportedError
-from promptwire.inputs._processed import TokenInputs, prompt_side
+from promptwire.inputs._processed import TokenInputs
+from promptwire.preprocess import ModelInfo
 from promptwire.preprocess._pipeline import pipeline_of
 
 _T = TypeVar("_T")
@@ -40,6 +42,7 @@ class TransformersEngine:
         options = Options.checked(setup.options)
         self._info = info = setup.preprocessor.model
         self._network: Network | None = Network(load_model(setup, options))
+        self.capabilities = _capabilities(self._network, info)
         self._pipeline = pipeline_of(setup.preprocessor)
         self._adapters = Adapters()
         self._grammars = GrammarCompiler(
@@ -54,13 +57,9 @@ class TransformersEngine:
         # The worker holds no reference to the engine, so one that is dropped ends its thread.
         weakref.finalize(self, self._worker.stop)
 
-    @property
-    def capabilities(self) -> Capabilities:
-        return CAPABILITIES
-
     async def generate(self, request: EngineRequest) -> AsyncGenerator[EngineOutput, None]:
         network, params = self._base(), request.params
-        self._check(request, network)
+        self._check(network)
         extra = checked_extra_args(request, self._info.vocab_size)
         grammar = None
         if params.structured_outputs is not None:
@@ -89,8 +88,6 @@ class TransformersEngine:
 
     async def score(self, pairs: Items[TokenInputs]) -> list[float]:
         network = self._base()
-        if self._info.task != "score":
-            raise UnsupportedError(f"{self._info.name} is not a cross encoder, so it cannot score")
         scores = [0.0] * len(pairs)
         for group in scoring_batches(network, pairs):
             found = await self._call(partial(score_batch, network, [pairs[i] for i in group]))
@@ -132,18 +129,11 @@ class TransformersEngine:
             raise EngineError("the engine is closed")
         return self._network
 
-    def _check(self, request: EngineRequest, network: Network) -> None:
-        source, name = prompt_side(request.inputs), self._info.name
-        if self._info.task != "generate":
-            raise UnsupportedError(f"{name} has no language-model head, so it cannot generate")
+    def _check(self, network: Network) -> None:
         if network.model.config.model_type == "recurrent_gemma":
             raise UnsupportedError(
                 "RecurrentGemma keeps a reply's state inside its layers, so requests would mix"
             )
-        if "token_type_ids" in source and "token_type_ids" not in network.arguments:
-            raise UnsupportedError(f"{name} takes no token_type_ids")
-        if source["type"] == "embeds" and "inputs_embeds" not in network.arguments:
-            raise UnsupportedError(f"{name} takes no prompt_embeds")
 
     def _adapted(self, base: Network, files: AdapterFiles) -> Network:
         return self._adapters.network(
@@ -167,3 +157,20 @@ class TransformersEngine:
         if isinstance(result, Exception):
             raise result
         return result
+
+
+def _capabilities(network: Network, model: ModelInfo) -> Capabilities:
+    """What the engine can do with this model."""
+    lacking = {}
+    if "token_type_ids" not in network.arguments:
+        lacking["token_type_ids"] = "this model takes none"
+    if "inputs_embeds" not in network.arguments:
+        for feature in ("embeds", "mixed_embeds", "embeds_prompt_logprobs"):
+            lacking[feature] = "this model takes only ids"
+    if model.task != "score":
+        lacking["score"] = "this model is no cross encoder"
+    return dataclasses.replace(
+        CAPABILITIES,
+        features=CAPABILITIES.features.difference(lacking),
+        refusals={**CAPABILITIES.refusals, **lacking},
+    )
