@@ -51,6 +51,7 @@ def smolvlm():
         yield bridge
 
 
+@pytest.mark.slow
 def test_smolvlm_names_the_colour_of_a_shape_and_of_another_in_a_later_turn(smolvlm):
     session, params = smolvlm.session(), SamplingParams(temperature=0, max_tokens=8)
     first = session.complete(ask("image", draw_shape("red"), "What color is the circle?"), params)
@@ -61,6 +62,7 @@ def test_smolvlm_names_the_colour_of_a_shape_and_of_another_in_a_later_turn(smol
     assert session.inputs["mm_data"]["image"] == [draw_shape("red"), square]
 
 
+@pytest.mark.slow
 def test_smolvlm_answers_about_a_video_file(smolvlm, tmp_path):
     frames = [draw_shape("green").rotate(0, translate=(x, 0), fillcolor="white") for x in range(20)]
     video = write_video(tmp_path / "moving.mp4", frames)
@@ -111,6 +113,7 @@ def test_a_decoder_only_audio_model_replies_as_generate_does():
     assert_as_generate(result, load("qwen2_audio"), inputs)
 
 
+@pytest.mark.slow
 def test_whisper_gives_transformers_transcript_of_a_stereo_int16_wav():
     processor = reference("whisper")
     features = processor(spoken_samples(), sampling_rate=16_000, return_tensors="pt")

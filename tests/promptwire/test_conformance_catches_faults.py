@@ -12,6 +12,8 @@ from promptwire.testing.conformance import EngineConformance
 from promptwire.testing.conformance._reference import load_reference
 from support.models import SMOLLM
 
+pytestmark = pytest.mark.slow
+
 SUITE = EngineConformance()
 
 

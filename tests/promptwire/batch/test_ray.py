@@ -62,6 +62,7 @@ def living_actors():
     return [actor["Pid"] for actor in actors().values() if actor["State"] == "ALIVE"]
 
 
+@pytest.mark.slow
 def test_a_run_outlives_an_actor_that_is_killed(
     cluster, tiny_model, reference_tokenizer, source, output
 ):
@@ -101,6 +102,7 @@ def test_a_run_outlives_an_actor_that_is_killed(
     assert read_lines(output) == [*records, bad]
 
 
+@pytest.mark.slow
 def test_ray_data_gets_a_reply_or_an_error_for_each_row(cluster, tiny_model, reference_tokenizer):
     import ray
 
@@ -141,6 +143,7 @@ def test_ray_data_gets_a_reply_or_an_error_for_each_row(cluster, tiny_model, ref
     assert "has no content" in bad["error"]
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_run_that_waits_for_room(cluster, tiny_model, source, output):
     import ray
 

@@ -28,6 +28,10 @@ def _word(reference: Reference, text: str) -> int:
     return reference.encode(text, first=False)[0]
 
 
+def _two_words(reference: Reference) -> dict[int, float]:
+    return {_word(reference, " very"): 50, _word(reference, " big"): 50}
+
+
 _GREEDY_CASES: dict[str, Callable[[Reference], dict[str, Any]]] = {
     "logit_bias": lambda ref: {"logit_bias": {_word(ref, " Paris"): -100, _word(ref, " big"): 8}},
     "bad_words": lambda ref: {"bad_words": ["Paris"]},
@@ -36,14 +40,14 @@ _GREEDY_CASES: dict[str, Callable[[Reference], dict[str, Any]]] = {
     "repetition_penalty": lambda ref: {"repetition_penalty": 1.8},
     "presence_penalty": lambda ref: {"presence_penalty": 1.5},
     "frequency_penalty": lambda ref: {"frequency_penalty": 1.5},
-    # The bias makes one id repeat, which tells a penalty that grows from one that does not.
+    # The bias keeps a reply to two ids. Only a penalty that grows makes the likelier one give way.
     "presence_counts_once": lambda ref: {
         "presence_penalty": 2,
-        "logit_bias": {_word(ref, " very"): 9},
+        "logit_bias": _two_words(ref),
     },
     "frequency_counts_each": lambda ref: {
         "frequency_penalty": 2,
-        "logit_bias": {_word(ref, " very"): 9},
+        "logit_bias": _two_words(ref),
     },
     "bias_before_penalty": lambda ref: {
         "repetition_penalty": 3,
