@@ -12,6 +12,7 @@ from promptwire.inputs._limits import DEFAULT_LIMITS, Limits
 
 _INT_ONLY = frozenset({int})
 _MAX_ID = 2**63 - 1
+_SLICE_CHARS = 2**14
 
 
 def describe(value: object) -> str:
@@ -62,13 +63,16 @@ def check_text(value: object, place: str, limits: Limits = DEFAULT_LIMITS) -> st
             f"but limits.max_text_chars is {limits.max_text_chars:,}"
         )
     if not value.isascii():
-        try:
-            value.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(
-                f"{place} has a lone surrogate (U+{ord(value[error.start]):04X}) "
-                f"at offset {error.start}, which is not valid Unicode"
-            ) from None
+        # In slices, since encoding a whole text takes up to four bytes for each character.
+        for start in range(0, len(value), _SLICE_CHARS):
+            try:
+                value[start : start + _SLICE_CHARS].encode()
+            except UnicodeEncodeError as error:
+                offset = start + error.start
+                raise InputError(
+                    f"{place} has a lone surrogate (U+{ord(value[offset]):04X}) "
+                    f"at offset {offset}, which is not valid Unicode"
+                ) from None
     return value if type(value) is str else str.__str__(value)
 
 

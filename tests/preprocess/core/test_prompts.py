@@ -38,6 +38,7 @@ from promptwire.preprocess._pipeline import pipeline_of
         ({"input_ids": [1]}, "prompt_token_ids"),
         ({"prompt_token_ids": [1, 2], "token_type_ids": [0]}, "token_type_ids has 1"),
         ("ab\ud800", "offset 2"),
+        pytest.param("é" * 40_000 + "\udfff", r"U\+DFFF\) at offset 40000", id="late surrogate"),
     ],
 )
 def test_a_wrong_prompt_is_refused_with_its_cause(pre, prompt, message):
