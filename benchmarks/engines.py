@@ -1,6 +1,7 @@
 """Generation through the bridge, beside the same engine called directly."""
 
 import asyncio
+import functools
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterator
@@ -20,14 +21,20 @@ Generate = Callable[[list[str]], Awaitable[list[list[int]]]]
 
 
 def run_embedded(repeats: int, seed: int) -> Iterator[Row]:
+    repeats = min(repeats, 3)
     with Worker() as worker:
-        batches, larger, turns = worker.call("engines.embedded", min(repeats, 5), seed)
-    row = speedup("embedded", "Embedded engine, 16 requests of 32 tokens", batches, 0.9)
-    yield row
-    yield speedup("embedded", "Embedded engine, first token of turn 10", turns, 4)
-    figures = {"16": row.figures[US], "160": 1000 * larger}
-    name, growth = "Embedded engine, ten times the requests", figures["160"] / figures["16"] / 10
-    yield Row("embedded", name, growth, "x the time per request", None, TOLERANCE, figures)
+        times = worker.call("engines.embedded_batches", repeats, seed)
+        yield speedup("embedded", "Embedded engine, 16 requests of 32 tokens", times, 0.9)
+        times = worker.call("engines.embedded_turns", repeats, seed)
+        yield speedup("embedded", "Embedded engine, first token of turn 10", times, 4)
+
+
+def run_crowd(repeats: int, seed: int) -> Iterator[Row]:
+    with Worker() as worker:
+        few, many = worker.call("engines.embedded_crowd", seed)
+    name, unit = "Embedded engine, 160 requests at once", "x the time per request"
+    figures = {"1x": 1000 * few, "10x": 1000 * many}
+    yield Row("crowd", name, many / few / 10, unit, None, TOLERANCE, figures)
 
 
 def run_vllm(repeats: int, seed: int) -> Iterator[Row]:
@@ -36,13 +43,10 @@ def run_vllm(repeats: int, seed: int) -> Iterator[Row]:
     yield speedup("vllm", "Bridge to vLLM, 16 requests of 32 tokens", times, 0.97)
 
 
-def embedded(repeats: int, seed: int) -> tuple[Times, float, Times]:
-    import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+def embedded_batches(repeats: int, seed: int) -> Times:
+    from transformers import AutoTokenizer
 
-    from promptwire import AsyncBridge
-
-    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    runner, model, bridge = _embedded()
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM, padding_side="left")
 
     async def generate(texts: list[str]) -> list[list[int]]:
@@ -50,15 +54,38 @@ def embedded(repeats: int, seed: int) -> tuple[Times, float, Times]:
         lengths = {"min_new_tokens": _TOKENS, "max_new_tokens": _TOKENS}
         return model.generate(**batch, **lengths, do_sample=False)[:, -_TOKENS:].tolist()
 
-    async def main() -> tuple[Times, float, Times]:
-        async with AsyncBridge(model, engine="transformers") as bridge:
-            batches = await _race({US: _through(bridge), "generate": generate}, repeats, seed)
-            start = time.perf_counter()
-            await _through(bridge)(Corpus(seed).texts(10 * _REQUESTS, 24))
-            larger = time.perf_counter() - start
-            return batches, larger, await _tenth_turns(bridge, min(repeats, 3), seed)
+    model.generate(**tokenizer(["Warm up"], return_tensors="pt"), max_new_tokens=2)
+    return runner.run(_race({US: _through(bridge), "generate": generate}, range(repeats), seed))
 
-    return asyncio.run(main())
+
+def embedded_turns(repeats: int, seed: int) -> Times:
+    runner, _, bridge = _embedded()
+    return runner.run(_tenth_turns(bridge, repeats, seed))
+
+
+def embedded_crowd(seed: int) -> list[float]:
+    runner, _, bridge = _embedded()
+    times = []
+    for count in (_REQUESTS, 10 * _REQUESTS):
+        texts = Corpus([seed, count]).texts(count, 24)
+        start = time.perf_counter()
+        runner.run(_through(bridge)(texts))
+        times.append(time.perf_counter() - start)
+    return times
+
+
+@functools.cache
+def _embedded() -> tuple[asyncio.Runner, Any, Any]:
+    """A loop, the model, and a warm bridge to it. They last as long as the process."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    from promptwire import AsyncBridge, SamplingParams
+
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    runner, bridge = asyncio.Runner(), AsyncBridge(model, engine="transformers")
+    runner.run(bridge.complete("Warm up", SamplingParams(max_tokens=2)))
+    return runner, model, bridge
 
 
 def vllm(repeats: int, seed: int) -> Times:
@@ -85,7 +112,9 @@ def vllm(repeats: int, seed: int) -> Times:
             async def bare(texts: list[str]) -> list[list[int]]:
                 return await asyncio.gather(*map(one, texts))
 
-            return await _race({US: _through(bridge), "bare AsyncLLM": bare}, repeats, seed)
+            return await _race(
+                {US: _through(bridge), "bare AsyncLLM": bare}, range(-1, repeats), seed
+            )
 
     return asyncio.run(main())
 
@@ -110,10 +139,11 @@ def _through(bridge: Any) -> Generate:
     return generate
 
 
-async def _race(contenders: dict[str, Generate], repeats: int, seed: int) -> Times:
+async def _race(contenders: dict[str, Generate], repeats: range, seed: int) -> Times:
+    """A repeat below zero is a warm-up."""
     times: Times = {name: [] for name in contenders}
     names = list(contenders)
-    for repeat in range(-1, repeats):
+    for repeat in repeats:
         texts = Corpus([seed, repeat]).texts(_REQUESTS, 24)
         names.reverse()
         replies = []
@@ -134,19 +164,21 @@ async def _tenth_turns(bridge: Any, repeats: int, seed: int) -> Times:
     reply = SamplingParams(temperature=0, max_tokens=_REPLY_TOKENS, ignore_eos=True)
     first = SamplingParams(temperature=0, max_tokens=1)
     times: Times = {US: [], "a fresh request": []}
-    for repeat in range(repeats):
-        texts = Corpus([seed, "turns", repeat]).texts(_TURNS, _CHUNK_TOKENS)
-        chunks = [bridge.preprocessor.token_ids(text)[:_CHUNK_TOKENS] for text in texts]
-        async with bridge.session() as session:
-            for chunk in chunks[:-1]:
-                await session.complete(chunk, reply)
+    texts = Corpus([seed, "turns"]).texts(_TURNS - 1 + repeats, _CHUNK_TOKENS)
+    chunks = [bridge.preprocessor.token_ids(text)[:_CHUNK_TOKENS] for text in texts]
+    session = bridge.session()
+    for chunk in chunks[: _TURNS - 1]:
+        await session.complete(chunk, reply)
+    for chunk in chunks[_TURNS - 1 :]:
+        async with session.fork() as fork:
             start = time.perf_counter()
-            ours = await session.complete(chunks[-1], first)
-            middle = time.perf_counter()
-            prompt = {"prompt_token_ids": ours.prompt_token_ids, "cache_salt": uuid.uuid4().hex}
-            fresh = await bridge.complete(prompt, first)
-            times[US].append(middle - start)
-            times["a fresh request"].append(time.perf_counter() - middle)
+            ours = await fork.complete(chunk, first)
+            times[US].append(time.perf_counter() - start)
+        prompt = {"prompt_token_ids": ours.prompt_token_ids, "cache_salt": uuid.uuid4().hex}
+        start = time.perf_counter()
+        fresh = await bridge.complete(prompt, first)
+        times["a fresh request"].append(time.perf_counter() - start)
         if fresh.token_ids != ours.token_ids or fresh.cached_tokens:
             raise BenchmarkError("the fresh request gave another token, or was served from a cache")
+    await session.aclose()
     return times
