@@ -31,6 +31,7 @@ from promptwire.inputs import (
     UnsupportedError,
 )
 from promptwire.inputs._copying import copy_tree
+from promptwire.inputs._processed import unexpanded_ids_of
 from promptwire.preprocess._context import append_reply
 from promptwire.preprocess._pipeline import Pipeline
 from promptwire.preprocess._truncation import Side
@@ -134,9 +135,7 @@ class AsyncSession:
         context = self._transcript.context
         if context.inputs is None or context.chat is None:
             return context.inputs is None
-        ids = self._transcript.token_ids
-        if context.inputs["type"] == "multimodal":
-            ids = context.inputs["unexpanded_token_ids"]
+        ids = unexpanded_ids_of(context.inputs)
         return self._host.pipeline().chat.matches_template(context.chat, ids)
 
     def fork(self) -> "AsyncSession":

@@ -107,3 +107,8 @@ def ids_of(inputs: SingletonInputs) -> list[int]:
     if inputs["type"] == "embeds":
         return inputs.get("prompt_token_ids") or [EMBEDDING_ID] * len(inputs["prompt_embeds"])
     return inputs["prompt_token_ids"]
+
+
+def unexpanded_ids_of(inputs: SingletonInputs) -> list[int]:
+    """As `ids_of`, but with one placeholder for each media item. Not a copy."""
+    return inputs["unexpanded_token_ids"] if inputs["type"] == "multimodal" else ids_of(inputs)

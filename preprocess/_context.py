@@ -13,6 +13,7 @@ from promptwire.inputs._processed import (
     ProcessorInputs,
     TokenInputs,
     ids_of,
+    unexpanded_ids_of,
 )
 from promptwire.inputs._prompts import ChatPrompt
 from promptwire.inputs._validation import CheckedPrompt
@@ -81,7 +82,7 @@ def _extend(
         prompt = _with_media_options(chunk, before)
         inputs = prepare_singleton(pipeline, prompt, budget, "", pixels, continuation=bool(before))
     if chat_prompt is None and state is not None:
-        state = pipeline.chat.record_raw(state, _unexpanded_ids(inputs))
+        state = pipeline.chat.record_raw(state, unexpanded_ids_of(inputs))
 
     whole = with_salt(_join(pipeline, before, inputs, pixels), salt)
     prepared = Prepared(inputs, chat_prompt is not None, chat_prompt, plugin)
@@ -171,10 +172,6 @@ def _chat_chunk(
     # The chat that `prepare_chat` chooses is the last one that it renders.
     inputs, chosen = prepare_chat(pipeline, chat, budget, "", pixels, render)
     return inputs, chosen, states[-1]
-
-
-def _unexpanded_ids(inputs: DecoderOnlyInputs) -> list[int]:
-    return inputs["unexpanded_token_ids"] if inputs["type"] == "multimodal" else ids_of(inputs)
 
 
 def _join(

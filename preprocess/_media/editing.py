@@ -6,7 +6,12 @@ from typing import Any
 import torch
 
 from promptwire.inputs._errors import ContextLengthError, InputError
-from promptwire.inputs._processed import MultiModalInputs, PlaceholderRange, TokenInputs
+from promptwire.inputs._processed import (
+    MultiModalInputs,
+    PlaceholderRange,
+    TokenInputs,
+    unexpanded_ids_of,
+)
 from promptwire.preprocess._media.expansion import Expander
 from promptwire.preprocess._media.items import Item
 from promptwire.preprocess._media.processor import is_token_types
@@ -67,7 +72,7 @@ def join(
     sides = [side for side in (first, second) if side["type"] == "multimodal"]
     joined = sides[0].copy()
     joined["prompt_token_ids"] = first["prompt_token_ids"] + second["prompt_token_ids"]
-    joined["unexpanded_token_ids"] = _unexpanded(first) + _unexpanded(second)
+    joined["unexpanded_token_ids"] = unexpanded_ids_of(first) + unexpanded_ids_of(second)
     tensors = joined.pop("mm_kwargs", None)
     if second["type"] == "multimodal":
         shifted = {
@@ -91,12 +96,6 @@ def join(
     elif pixels:
         joined["mm_kwargs"] = _tensors(expander, joined)
     return joined
-
-
-def _unexpanded(inputs: TokenInputs | MultiModalInputs) -> list[int]:
-    if inputs["type"] == "multimodal":
-        return inputs["unexpanded_token_ids"]
-    return inputs["prompt_token_ids"]
 
 
 def _chained(
