@@ -160,8 +160,13 @@ def prepare_chat(
     place: str,
     pixels: bool,
     render: Callable[[ChatPrompt], Mapping[str, Any]] | None = None,
+    *,
+    continuation: bool = False,
 ) -> tuple[TokenInputs | MultiModalInputs, ChatPrompt]:
-    """A chat's inputs, and the chat that they are of: with truncation, its oldest turns go."""
+    """A chat's inputs, and the chat that they are of: with truncation, its oldest turns go.
+
+    Only a `continuation` may have no tokens, as a template can hold its messages back for a turn.
+    """
 
     def build(candidate: ChatPrompt, with_pixels: bool) -> TokenInputs | MultiModalInputs:
         prompt = render(candidate) if render else pipeline.chat.render(candidate, place)
@@ -175,6 +180,8 @@ def prepare_chat(
     # Pixels wait until it is known which turns stay.
     whole = build(chat, pixels and budget.side is None)
     length = len(whole["prompt_token_ids"])
+    if not length and not continuation:
+        raise no_tokens(place)
     if length <= budget.room:
         lacks_pixels = pixels and whole["type"] == "multimodal" and "mm_kwargs" not in whole
         return build(chat, True) if lacks_pixels else whole, chat
@@ -189,6 +196,8 @@ def prepare_chat(
         )
     chosen = shorter[_first_fit(len(shorter), lambda i: length_of(shorter[i]) <= budget.room)]
     inputs = build(chosen, pixels)
+    if not inputs["prompt_token_ids"]:
+        raise budget.exceeded(length, place, "without its oldest turns it has no tokens")
     inputs["truncated_tokens"] = length - len(inputs["prompt_token_ids"])
     return inputs, chosen
 

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from promptwire import ContextLengthError, InputError
+from promptwire import Bridge, ContextLengthError, InputError
+from promptwire.testing import ScriptedEngine
 from support.chat_templates import WEATHER_TOOL, assistant, byte_tokenizer, preprocessor_for, user
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -171,6 +172,19 @@ def test_a_model_with_no_template_says_so_and_takes_one(tmp_path):
 def test_a_template_that_raises_gives_an_error_that_says_so(model_with, template, message):
     with pytest.raises(InputError, match=message):
         model_with(template).preprocess_batch([{"messages": [user("a"), user("b")]}])
+
+
+def test_a_chat_that_renders_to_no_tokens_is_refused(model_with):
+    model = model_with("{% for m in messages %}{{ m.content }}{% endfor %}")
+    empty, engine = {"messages": [user("")]}, ScriptedEngine("x")
+    with Bridge(model, engine=engine) as bridge:
+        for call in (model.preprocess, bridge.complete, bridge.session().complete):
+            with pytest.raises(InputError, match="the prompt has no tokens"):
+                call(empty)
+    assert not engine.requests
+    longer = {"messages": [user("abc"), assistant("d"), user("")]}
+    with pytest.raises(ContextLengthError, match="without its oldest turns it has no tokens"):
+        model.preprocess(longer, max_length=2, truncate="left")
 
 
 def test_content_is_never_run_as_a_template(pre):
