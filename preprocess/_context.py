@@ -1,10 +1,10 @@
 """A session's context. It only grows, and each step makes a new one, so forks can share it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, cast
 
-from promptwire.inputs._errors import InputError, UnsupportedError
+from promptwire.inputs._errors import EngineError, InputError, UnsupportedError
 from promptwire.inputs._input_checks import is_processed
 from promptwire.inputs._lazy import Tensor
 from promptwire.inputs._processed import (
@@ -33,6 +33,8 @@ class Context:
     inputs: DecoderOnlyInputs | None = None
     cache_salt: str | None = None
     chat: "ChatState | None" = None
+    media_ids: frozenset[int] = frozenset()
+    """What no reply may hold. `extend` looks them up, since that may load the processor."""
 
 
 def extend(
@@ -86,19 +88,27 @@ def _extend(
 
     whole = with_salt(_join(pipeline, before, inputs, pixels), salt)
     prepared = Prepared(inputs, chat_prompt is not None, chat_prompt, plugin)
-    return Context(whole, salt, state), prepared
+    return Context(whole, salt, state, pipeline.media_ids), prepared
 
 
 def append_reply(pipeline: Pipeline, context: Context, token_ids: Sequence[int]) -> Context:
     """Add the ids that were sampled, as they are."""
     ids = list(token_ids)
+    if stray := context.media_ids.intersection(ids):
+        # Models and engines find an item's place by these ids, so one more would misplace it.
+        token = min(stray)
+        text = pipeline.tokenizer.decode([token], skip_special_tokens=False)
+        raise EngineError(
+            f"the model sampled {text!r}, which stands for a media item and cannot stay in a "
+            f"session; the turn was not kept, so run it again with logit_bias={{{token}: -100}}"
+        )
     before = context.inputs
     state = None if context.chat is None else pipeline.chat.record_reply(context.chat, ids)
     if ids:
         pixels = before is not None and "mm_kwargs" in before
         joined = _join(pipeline, before, {"type": "token", "prompt_token_ids": ids}, pixels)
         before = with_salt(joined, context.cache_salt)
-    return Context(before, context.cache_salt, state)
+    return replace(context, inputs=before, chat=state)
 
 
 def restore(
@@ -170,7 +180,9 @@ def _chat_chunk(
         return prompt
 
     # The chat that `prepare_chat` chooses is the last one that it renders.
-    inputs, chosen = prepare_chat(pipeline, chat, budget, "", pixels, render)
+    inputs, chosen = prepare_chat(
+        pipeline, chat, budget, "", pixels, render, continuation=context.inputs is not None
+    )
     return inputs, chosen, states[-1]
 
 

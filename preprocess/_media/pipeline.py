@@ -76,6 +76,12 @@ class MediaPipeline:
             for token, modality in self._fallback_ids().items()
         }
 
+    @property
+    def reserved_ids(self) -> frozenset[int]:
+        """The placeholders, and the ids that only their expansions hold."""
+        expander = self._load_if_possible()
+        return frozenset(expander.processor.media_ids if expander else self._fallback_ids())
+
     def spelling(self, modality: str) -> str:
         """The text that stands for one item. It is empty for audio that an encoder takes."""
         if self.encodes_audio and modality == "audio":
