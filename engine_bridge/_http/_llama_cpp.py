@@ -13,6 +13,7 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import NamedTuple, Self
 
+from promptwire.engine_bridge._bad_words import banned_next
 from promptwire.engine_bridge._http import _replies as read
 from promptwire.engine_bridge._http._client import MAX_REPLY_BYTES, Client
 from promptwire.engine_bridge._http._faults import MalformedReplyError, ServerFault
@@ -234,11 +235,7 @@ class LlamaCppServer:
 
 def _banned(request: EngineRequest, reply: Sequence[int]) -> frozenset[int]:
     """The ids that must not come next."""
-    banned = {
-        word[-1]
-        for word in request.bad_words_ids
-        if len(word) == 1 or tuple(reply[1 - len(word) :]) == word[:-1]
-    }
+    banned = set(banned_next(request.bad_words_ids, reply))
     if len(reply) < request.params.min_tokens:
         banned.update(request.params.stop_token_ids)
     return frozenset(banned)

@@ -11,6 +11,7 @@ from promptwire.engine_bridge._http._local_model import LocalModel
 from promptwire.engine_bridge._http._options import ServerOptions
 from promptwire.engine_bridge._http._replies import Json
 from promptwire.engine_bridge._protocol import Capabilities, EngineRequest
+from promptwire.engine_bridge._vllm.limits import MAX_TEMPERATURE, MIN_TEMPERATURE, check_tables
 from promptwire.inputs._errors import UnsupportedError
 from promptwire.inputs._processed import EMBEDDING_ID, EmbedsInputs, decoder_side, ids_of
 
@@ -20,18 +21,14 @@ if TYPE_CHECKING:
 COMPLETIONS = "/v1/completions"
 GENERATE = "/inference/v1/generate"
 
-# The GPU sampler has tables of these sizes, and a request that overflows one kills the engine.
-_MAX_BIASED_IDS = 1024
-_MAX_STOP_IDS = 128
-_MAX_BAD_WORD_TOKENS = 1024
-
 
 def check_request(request: EngineRequest, server: Capabilities, options: ServerOptions) -> None:
     """Refuse what the server would change or drop without a word."""
     params, inputs = request.params, decoder_side(request.inputs)
-    if params.temperature != 0 and not 0.01 <= params.temperature <= 2:
+    if params.temperature != 0 and not MIN_TEMPERATURE <= params.temperature <= MAX_TEMPERATURE:
         raise UnsupportedError(
-            f"temperature is {params.temperature}, but vLLM takes only 0, or 0.01 to 2"
+            f"temperature is {params.temperature}, "
+            f"but vLLM takes only 0, or {MIN_TEMPERATURE} to {MAX_TEMPERATURE}"
         )
     if inputs["type"] == "embeds" and params.repetition_penalty != 1:
         # It would count the ids that an earlier request left in the place of the rows.
@@ -90,13 +87,8 @@ def _sampling(request: EngineRequest, model: LocalModel) -> Json:
     params = request.params
     bad_words = [word for word in params.bad_words if word.strip()]
     biases = {**params.logit_bias, **dict.fromkeys(_missed_ids(request, bad_words, model), -100.0)}
-    for what, count, limit in (
-        ("ids in logit_bias", len(biases), _MAX_BIASED_IDS),
-        ("stop ids", len(params.stop_token_ids), _MAX_STOP_IDS),
-        ("tokens in bad_words", sum(map(len, request.bad_words_ids)), _MAX_BAD_WORD_TOKENS),
-    ):
-        if count > limit:
-            raise UnsupportedError(f"there are {count} {what}, but vLLM takes at most {limit}")
+    # The server counts the spellings of bad words itself, and refuses too many.
+    check_tables(request, len(biases))
     fields: Json = {
         "max_tokens": request.max_tokens,
         "min_tokens": params.min_tokens,

@@ -10,14 +10,14 @@ import torch
 import transformers as hf
 from torch import Tensor
 
+from promptwire.engine_bridge._bad_words import banned_next
 from promptwire.engine_bridge._protocol import EngineRequest
+from promptwire.engine_bridge._vllm.limits import MIN_TEMPERATURE
 from promptwire.inputs._processed import EMBEDDING_ID, decoder_side, ids_of, prompt_side
 
 Processor: TypeAlias = Callable[..., Tensor]
 """From `(rows, length)` ids, without embedding rows, and `(rows, vocabulary)` scores to scores.
 It may change the scores in place."""
-
-_MIN_TEMPERATURE = 0.01  # vLLM raises a lower one to this, since it overflows
 
 
 def build_processors(
@@ -103,7 +103,7 @@ def _warpers(
     keep = max(2, len(params.stop_token_ids) + 1) if extra.get("num_beams", 1) > 1 else 1
     if params.temperature != 1:
         largest = torch.finfo(torch.float32).max
-        yield hf.TemperatureLogitsWarper(min(max(params.temperature, _MIN_TEMPERATURE), largest))
+        yield hf.TemperatureLogitsWarper(min(max(params.temperature, MIN_TEMPERATURE), largest))
     if params.min_p:
         yield hf.MinPLogitsWarper(params.min_p, min_tokens_to_keep=keep)
     if params.top_k:
@@ -126,9 +126,8 @@ def _source_ids(request: EngineRequest, device: torch.device) -> Any:
 def _ban_words(words: Sequence[tuple[int, ...]], start: int, ids: Tensor, scores: Tensor) -> Tensor:
     """Unlike transformers' processor, this counts no word that began in the prompt."""
     recent = ids[:, max(start, ids.shape[1] - max(map(len, words))) :].tolist()
-    for row, reply in enumerate(map(tuple, recent)):
-        banned = [w[-1] for w in words if len(w) == 1 or reply[1 - len(w) :] == w[:-1]]
-        scores[row, banned] = -math.inf
+    for row, reply in enumerate(recent):
+        scores[row, banned_next(words, reply)] = -math.inf
     return scores
 
 

@@ -6,12 +6,8 @@ from vllm import envs
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 from promptwire.engine_bridge._protocol import EngineRequest
-from promptwire.inputs import StructuredOutputs, UnsupportedError
-
-_MAX_TEMPERATURE = 2
-# The GPU sampler has tables of these sizes, and a request that overflows one kills the engine.
-_MAX_BIASED_IDS = 1024
-_MAX_STOP_IDS = 128
+from promptwire.engine_bridge._vllm.limits import MAX_TEMPERATURE, check_limit, check_tables
+from promptwire.inputs import StructuredOutputs
 
 
 class _OwnStops(SamplingParams):
@@ -65,18 +61,7 @@ def _structured_outputs(form: StructuredOutputs) -> StructuredOutputsParams:
 
 
 def _check_limits(request: EngineRequest) -> None:
-    params, bad_words = request.params, request.bad_words_ids
-    limits = (
-        ("temperature", params.temperature, _MAX_TEMPERATURE),
-        ("the number of ids in logit_bias", len(params.logit_bias), _MAX_BIASED_IDS),
-        ("the number of stop ids", len(params.stop_token_ids), _MAX_STOP_IDS),
-        ("the number of spellings of bad_words", len(bad_words), envs.VLLM_MAX_NUM_BAD_WORDS),
-        (
-            "the number of tokens in bad_words",
-            sum(map(len, bad_words)),
-            envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS,
-        ),
-    )
-    for what, value, limit in limits:
-        if value > limit:
-            raise UnsupportedError(f"{what} is {value}, but vLLM takes at most {limit}")
+    params, spellings = request.params, len(request.bad_words_ids)
+    check_limit("temperature", params.temperature, MAX_TEMPERATURE)
+    check_limit("the number of spellings of bad_words", spellings, envs.VLLM_MAX_NUM_BAD_WORDS)
+    check_tables(request, len(params.logit_bias), envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS)

@@ -25,8 +25,9 @@ async def test_an_adapter_is_asked_for_by_its_served_name_once_it_is_loaded(serv
     [
         ({"temperature": 2.5}, "takes only 0, or 0.01 to 2"),
         ({"temperature": 0.001}, "takes only 0, or 0.01 to 2"),
-        ({"logit_bias": dict.fromkeys(range(1025), 1)}, "1025 ids in logit_bias"),
-        ({"stop_token_ids": range(200)}, "200 stop ids"),
+        ({"logit_bias": dict.fromkeys(range(1025), 1)}, "ids in logit_bias is 1025"),
+        ({"stop_token_ids": range(200)}, "stop ids is 200"),
+        ({"bad_words": ["a " * 600 + "a"]}, "tokens in bad_words is 1202"),
         ({"logprobs": 21}, "at most 20"),
         ({"bad_words": ["Lisbon airport"]}, "cannot ban ' Lisbon airport'"),
     ],
