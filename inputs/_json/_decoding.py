@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from promptwire.inputs._values import (
 )
 
 _CONTAINERS = frozenset({list, dict})
-_TOKEN_ID = re.compile("0|[1-9][0-9]{0,18}")
+_TOKEN_ID = re.compile("[0-9]{1,19}")
 
 
 def decode(tree: Any, place: str = "", limits: Limits = DEFAULT_LIMITS) -> Any:
@@ -41,16 +42,23 @@ def params_from_fields(
         for name, value in check_mapping(fields, place).items()
     }
     check_keys(changes, SamplingParams.__dataclass_fields__, place, noun="sampling parameter")
-    if isinstance(biases := changes.get("logit_bias"), dict):
-        # The keys of a JSON object are strings.
-        changes["logit_bias"] = {
-            int(key) if isinstance(key, str) and _TOKEN_ID.fullmatch(key) else key: bias
-            for key, bias in biases.items()
-        }
+    if isinstance(biases := changes.get("logit_bias"), Mapping):
+        changes["logit_bias"] = _by_token_id(biases, at(place, "logit_bias"))
     try:
         return SamplingParams(**changes) if base is None else base.replace(**changes)
     except InputError as error:
         raise InputError(f"{place}: {error}") from None
+
+
+def _by_token_id(biases: Mapping[Any, Any], place: str) -> dict[Any, Any]:
+    """The keys of a JSON object are strings."""
+    table = {}
+    for key, bias in biases.items():
+        token = int(key) if isinstance(key, str) and _TOKEN_ID.fullmatch(key) else key
+        if token in table:
+            raise InputError(f"{place} has the id {token} twice")
+        table[token] = bias
+    return table
 
 
 def _is_whole(value: object) -> bool:

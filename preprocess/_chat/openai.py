@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from promptwire.inputs._errors import InputError, UnsupportedError
 from promptwire.inputs._json import parse
+from promptwire.inputs._json._decoding import params_from_fields
 from promptwire.inputs._prompts import ChatPrompt
 from promptwire.inputs._sampling import SamplingParams, StructuredOutputs
 from promptwire.inputs._values import (
@@ -32,10 +33,10 @@ _SAMPLING_FIELDS = frozenset(
     {"n", "max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop"}
     | {"repetition_penalty", "presence_penalty", "frequency_penalty", "stop_token_ids"}
     | {"ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "bad_words"}
-    | {"prompt_logprobs", "structured_outputs"}
+    | {"logit_bias", "prompt_logprobs", "structured_outputs"}
 )
 _TRANSLATED_FIELDS = frozenset(
-    {"max_completion_tokens", "logprobs", "top_logprobs", "logit_bias", "response_format"}
+    {"max_completion_tokens", "logprobs", "top_logprobs", "response_format"}
     | {"tool_choice", "model", "stream"}
 )
 # These are taken only with the value that asks for nothing.
@@ -154,19 +155,11 @@ def _apply(body: dict[str, Any], params: SamplingParams) -> SamplingParams:
         raise InputError("data.top_logprobs needs data.logprobs to be true")
     if "logprobs" in body:
         changes["logprobs"] = top if wanted else None
-    if "logit_bias" in body:
-        changes["logit_bias"] = {
-            int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 19 else key: bias
-            for key, bias in check_mapping(body["logit_bias"], "data.logit_bias").items()
-        }
     if "response_format" in body:
         if "structured_outputs" in body:
             raise InputError("data has both response_format and structured_outputs; give one")
         changes["structured_outputs"] = _response_format(body["response_format"])
-    try:
-        return params.replace(**changes)
-    except InputError as error:
-        raise InputError(f"data: {error}") from None
+    return params_from_fields(changes, "data", params)
 
 
 def _response_format(value: object) -> StructuredOutputs | None:

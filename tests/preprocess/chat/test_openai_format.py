@@ -1,4 +1,5 @@
 import json
+from types import MappingProxyType
 
 import pytest
 from transformers import Qwen3Config
@@ -87,6 +88,15 @@ def test_sampling_fields_reach_the_engine_over_the_callers_own(pre, in_session):
     assert result.data["usage"]["total_tokens"] == len(result.prompt_token_ids) + 2
 
 
+@pytest.mark.parametrize("biases", [{42: 1}, {"042": 1}, MappingProxyType({"42": 1})])
+def test_a_number_may_be_spelt_as_other_clients_write_it(pre, biases):
+    engine = ScriptedEngine("one")
+    with Bridge(pre, engine=engine) as bridge:
+        bridge.complete(request(HELLO | {"logit_bias": biases, "max_tokens": 2.0}))
+    sent = engine.requests[0].params
+    assert (dict(sent.logit_bias), sent.max_tokens) == ({42: 1}, 2)
+
+
 def test_a_call_comes_back_in_the_wire_format(qwen):
     text = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
     with Bridge(qwen, engine=ScriptedEngine(text + "<|im_end|>")) as bridge:
@@ -120,6 +130,8 @@ def test_a_field_that_cannot_be_applied_is_refused_by_name(pre, fields):
         (HELLO | {"temprature": 1}, "did you mean 'temperature'"),
         (HELLO | {"temperature": -1}, "temperature is -1"),
         (HELLO | {"max_tokens": 1, "max_completion_tokens": 2}, "differ"),
+        (HELLO | {"logit_bias": {"7": 1, "07": 2}}, "data.logit_bias has the id 7 twice"),
+        (HELLO | {"logit_bias": [7]}, "logit_bias must be a dict"),
         (HELLO | {"top_logprobs": 2}, "needs data.logprobs"),
         (HELLO | {"response_format": {"type": "yaml"}}, "unknown type 'yaml'"),
         (HELLO | {"trust_content": True}, "unknown field 'trust_content'"),
