@@ -1,6 +1,5 @@
 """Cross encoders, through vLLM's pooling."""
 
-import asyncio
 import uuid
 from collections.abc import Sequence
 from contextlib import aclosing
@@ -8,6 +7,7 @@ from contextlib import aclosing
 from vllm.pooling_params import PoolingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from promptwire.engine_bridge._tasks import all_or_none
 from promptwire.engine_bridge._vllm.prompts import token_input
 from promptwire.inputs import EngineError, TokenInputs, UnsupportedError
 
@@ -15,12 +15,7 @@ from promptwire.inputs import EngineError, TokenInputs, UnsupportedError
 async def score_pairs(llm: AsyncLLM, pairs: Sequence[TokenInputs]) -> list[float]:
     """One raw logit a pair. If one fails, the others are aborted."""
     params = [pooling_params(pair) for pair in pairs]
-    tasks = [asyncio.create_task(_score(llm, *job)) for job in zip(pairs, params, strict=True)]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
+    return await all_or_none(_score(llm, *job) for job in zip(pairs, params, strict=True))
 
 
 def pooling_params(pair: TokenInputs) -> PoolingParams:

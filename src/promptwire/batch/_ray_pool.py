@@ -16,6 +16,7 @@ from promptwire.batch._source import Line
 from promptwire.batch._worker import BridgeWorker
 from promptwire.engine_bridge import AsyncBridge
 from promptwire.engine_bridge._options import BridgeOptions, Model
+from promptwire.engine_bridge._tasks import cancel_all
 from promptwire.inputs import EngineError, PromptwireError
 
 _ATTEMPTS = 3
@@ -106,9 +107,7 @@ class ActorPool:
             del self._tickets[line.number]
 
     async def aclose(self) -> None:
-        for slot in self._slots:
-            slot.cancel()
-        await asyncio.gather(*self._slots, return_exceptions=True)
+        await cancel_all(self._slots)
 
     async def _keep_slot(self, job: Job) -> None:
         try:
@@ -150,9 +149,7 @@ class ActorPool:
             done, _ = await asyncio.wait(pullers, return_when=asyncio.FIRST_COMPLETED)
             return done.pop().result()
         finally:
-            for puller in pullers:
-                puller.cancel()
-            await asyncio.gather(*pullers, return_exceptions=True)
+            await cancel_all(pullers)
 
     async def _pull(self, actor: Any) -> str:
         while True:

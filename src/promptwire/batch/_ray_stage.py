@@ -1,6 +1,5 @@
 """A stage for Ray Data's `map_batches`."""
 
-import asyncio
 import json
 import math
 from collections.abc import Callable, Mapping
@@ -14,6 +13,7 @@ from promptwire.batch._worker import BridgeWorker, is_missing_library
 from promptwire.engine_bridge import Bridge
 from promptwire.engine_bridge._call import Request
 from promptwire.engine_bridge._options import BridgeOptions, Model
+from promptwire.engine_bridge._tasks import all_or_none
 from promptwire.inputs import InputError, SamplingParams, UnsupportedError
 from promptwire.inputs._json import dump
 from promptwire.inputs._json._decoding import params_from_fields
@@ -55,7 +55,8 @@ class Generate:
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         self._check_columns(batch)
         rows = [dict(zip(batch, cells, strict=True)) for cells in zip(*batch.values(), strict=True)]
-        results = [json.loads(record.json) for record in self._bridge._loop.run(self._run(rows))]
+        records = self._bridge._loop.run(all_or_none(map(self._answer, rows)))
+        results = [json.loads(record.json) for record in records]
         columns = (
             [result.get("text", "") for result in results],
             [result.get("finish_reason", "") for result in results],
@@ -76,15 +77,6 @@ class Generate:
                 f"none of the columns {', '.join(batch)} is a prompt's key, such as prompt or "
                 "messages; rename one, or give to_prompt"
             )
-
-    async def _run(self, rows: list[dict[str, Any]]) -> list[Record]:
-        tasks = [asyncio.create_task(self._answer(row)) for row in rows]
-        try:
-            return await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _answer(self, row: dict[str, Any]) -> Record:
         try:

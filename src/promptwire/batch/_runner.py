@@ -13,6 +13,7 @@ from promptwire.batch._journal import Journal, open_journal
 from promptwire.batch._records import BatchSummary, Record, Tally
 from promptwire.batch._source import FilePath, Line, Source, open_source
 from promptwire.engine_bridge._call import CallReader
+from promptwire.engine_bridge._tasks import cancel_all
 from promptwire.inputs import EngineError, Limits, SamplingParams
 from promptwire.inputs._json._encoding import encode_params
 from promptwire.preprocess._truncation import Side
@@ -173,6 +174,4 @@ async def in_order(worker: Worker, job: Job, lines: Iterator[Line]) -> AsyncGene
             while waiting and waiting[0].done():
                 yield waiting.popleft().result()
     finally:
-        for task in waiting:
-            task.cancel()
-        await asyncio.gather(*waiting, return_exceptions=True)
+        await cancel_all(waiting)
