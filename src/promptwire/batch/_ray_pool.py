@@ -119,8 +119,9 @@ class ActorPool:
                 )
                 started = False
                 try:
-                    self._admit(await actor.start.remote())
+                    identity = await actor.start.remote()
                     started, failed_starts = True, 0
+                    self._admit(identity)
                     _log.warning("replacing a Ray actor: %s", await self._feed(actor))
                 except RayError as error:
                     if (failed_starts := failed_starts + 1) == _ATTEMPTS:

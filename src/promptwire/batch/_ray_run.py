@@ -1,6 +1,7 @@
 """A batch run on a Ray cluster."""
 
 import logging
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Unpack
@@ -38,6 +39,9 @@ def run_batch(
     those of `Bridge`. By default there is an actor for each GPU, or group of GPUs that one engine
     needs, and a single actor on a cluster with none.
     """
+    if isinstance(model, str | os.PathLike) and os.path.isdir(model):
+        # An actor has a working folder of its own.
+        model = os.path.abspath(model)
     bridge_options = bridge_options or {}
     # Building a bridge checks its options, and loads nothing.
     own_params = AsyncBridge(model, **bridge_options).sampling_params

@@ -22,6 +22,10 @@ from promptwire.inputs._values import describe
 from promptwire.preprocess._truncation import Side
 
 _ADDED = ("generated_text", "finish_reason", "error", "result")
+# Under these keys an array of numbers was a list. Elsewhere it may be media or embeddings.
+_JSON_KEYS = frozenset(
+    {"tools", "tool_calls", "chat_template_kwargs", "mm_processor_kwargs", "sampling_params"}
+)
 
 
 class Generate:
@@ -81,10 +85,10 @@ class Generate:
     async def _answer(self, row: dict[str, Any]) -> Record:
         try:
             params = self._job.params
-            if (fields := _from_arrow(row.get("sampling_params"))) is not None:
+            if (fields := _from_arrow(row.get("sampling_params"), "sampling_params")) is not None:
                 params = params_from_fields(fields, "sampling_params", params)
             prompt: Any = (
-                {key: _from_arrow(row[key]) for key in _prompt_columns(row)}
+                {key: _from_arrow(row[key], key) for key in _prompt_columns(row)}
                 if self._to_prompt is None
                 else self._to_prompt(row)
             )
@@ -99,13 +103,16 @@ def _prompt_columns(row: Mapping[str, Any]) -> list[str]:
     return [key for key in row if key in PROMPT_KEYS and (key != "data" or "data_format" in row)]
 
 
-def _from_arrow(cell: Any) -> Any:
+def _from_arrow(cell: Any, key: str, is_json: bool = False) -> Any:
     """Undo Arrow: it makes lists into arrays, and fills a dict with other rows' keys as null."""
-    if isinstance(cell, list) or (isinstance(cell, numpy.ndarray) and cell.dtype.kind in "OU"):
-        return [_from_arrow(item) for item in cell]
+    is_json = is_json or key in _JSON_KEYS
+    if isinstance(cell, numpy.ndarray) and (is_json or cell.dtype.kind in "OU"):
+        cell = cell.tolist()
+    if isinstance(cell, list):
+        return [_from_arrow(item, key, is_json) for item in cell]
     if isinstance(cell, dict):
-        plain = {key: _from_arrow(item) for key, item in cell.items()}
-        return {key: item for key, item in plain.items() if item is not None}
+        plain = {name: _from_arrow(item, name, is_json) for name, item in cell.items()}
+        return {name: item for name, item in plain.items() if item is not None}
     if isinstance(cell, numpy.generic):
         cell = cell.item()
     return None if isinstance(cell, float) and math.isnan(cell) else cell

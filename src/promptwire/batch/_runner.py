@@ -16,7 +16,7 @@ from promptwire.engine_bridge._call import CallReader
 from promptwire.engine_bridge._tasks import cancel_all
 from promptwire.inputs import EngineError, Limits, SamplingParams
 from promptwire.inputs._json._encoding import encode_params
-from promptwire.preprocess._truncation import Side
+from promptwire.preprocess._truncation import Side, budget_for
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -40,6 +40,8 @@ class Job:
 
     def __post_init__(self) -> None:
         CallReader(Limits(), self.params).read("", self.params, self.max_length, self.truncate)
+        # A call checks these two only once it has an engine, which can take minutes to start.
+        budget_for(1, self.max_length, self.truncate)
 
     def settings(self) -> dict[str, Any]:
         return {

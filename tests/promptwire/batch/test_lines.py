@@ -210,6 +210,14 @@ def test_parameters_that_fail_every_line_are_one_error(run, source, output, para
     assert not output.read_bytes()
 
 
+@pytest.mark.parametrize("option", [{"truncate": "middle"}, {"max_length": 0}])
+async def test_a_wrong_option_is_refused_before_the_engine_starts(pre, source, output, option):
+    write_lines(source, numbered(1))
+    with pytest.raises(InputError, match=next(iter(option))):
+        await run_batch_async(AsyncBridge(pre, engine=echo_engine()), source, output, **option)
+    assert not output.exists()
+
+
 def test_truncation_is_applied_and_recorded(run, source, output):
     write_lines(source, ["one two three four"])
     run(max_length=2, truncate="left")

@@ -12,9 +12,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from promptwire import EngineError, InputError, SamplingParams
+from promptwire import EngineError, InputError, InputPreprocessor, SamplingParams
 from promptwire.testing import ScriptedEngine, ScriptedReply
-from support.batches import numbered, read_lines, run_cli, write_lines
+from support.batches import echo_engine, numbered, read_lines, run_cli, write_lines
+from support.models import SMOLLM
 
 
 @pytest.fixture(scope="module")
@@ -251,6 +252,49 @@ def test_an_actors_refusal_to_start_reaches_the_caller(local_actors, pre, source
     write_lines(source, numbered(2))
     with pytest.raises(InputError, match=r"^stop_token_ids\[0\] is 1000000"):
         run_pool(pre, source, output, "ok", SamplingParams(stop_token_ids=[10**6]), actors=2)
+
+
+def test_an_actor_that_refuses_the_job_closes_its_engine(local_actors, pre, source, output):
+    write_lines(source, numbered(1))
+    with pytest.raises(InputError):
+        run_pool(pre, source, output, "ok", SamplingParams(stop_token_ids=[10**6]))
+    assert [engine.closed for engine in local_actors] == [True]
+
+
+def test_an_actor_finds_a_relative_folder_from_its_own_working_folder(
+    local_actors, tiny_model, source, output, monkeypatch
+):
+    from promptwire.batch._ray_pool import EngineActor
+
+    start = EngineActor.start
+
+    def start_elsewhere(actor):
+        monkeypatch.chdir(output.parent)
+        return start(actor)
+
+    monkeypatch.setattr(EngineActor, "start", start_elsewhere)
+    monkeypatch.chdir(tiny_model)
+    write_lines(source, numbered(1))
+    assert run_pool(".", source, output, "ok").failed == 0
+
+
+def test_arrows_arrays_of_numbers_reach_the_template_as_lists():
+    import pyarrow
+
+    from promptwire.ray import Generate
+
+    chat = [{"role": "user", "content": "Hi"}]
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"enum": [1, 2]}}}
+    row = {"messages": chat, "tools": [tool], "chat_template_kwargs": {"flags": [True]}}
+    table = pyarrow.Table.from_pylist([row])
+    template = (
+        "{{ tools[0].function.parameters.enum | tojson }} {{ flags }} {{ messages[0].content }}"
+    )
+    model = InputPreprocessor.from_pretrained(SMOLLM, chat_template=template)
+    stage = Generate(model, engine=echo_engine())
+    with stage._bridge:
+        added = stage({name: table[name].to_numpy() for name in row})
+    assert (added["error"][0], added["generated_text"][0]) == ("", "[1, 2] [True] Hi")
 
 
 @pytest.mark.parametrize(
