@@ -10,6 +10,7 @@ from typing import Any
 from promptwire.batch._records import BatchSummary
 from promptwire.batch._runner import Job, run
 from promptwire.batch._worker import BridgeWorker
+from promptwire.engine_bridge import AsyncBridge
 from promptwire.evaluation._config import Config
 from promptwire.evaluation._datasets import Dataset
 from promptwire.inputs import InputError
@@ -50,8 +51,7 @@ async def run_dataset(
     params = config.settings.params
     job = Job(
         params.replace(max_tokens=max_tokens, min_tokens=min(params.min_tokens, max_tokens)),
-        max_length=config.truncate_to
-        and min(config.truncate_to, worker.bridge.preprocessor.model.max_model_len),
+        max_length=_max_length(config.truncate_to, worker.bridge),
         truncate="right" if config.truncate_to else None,
     )
     prompts, results, generated = _files(folder, dataset.name)
@@ -60,6 +60,17 @@ async def run_dataset(
     summary = await run(worker, job, prompts, results, overwrite=False, progress=progress)
     await asyncio.to_thread(_write_generated, dataset, results, generated)
     return summary
+
+
+def _max_length(truncate_to: int | None, bridge: AsyncBridge) -> int | None:
+    """`None` leaves the length to the bridge, which keeps room for the reply."""
+    if truncate_to is None:
+        return None
+    model = bridge.preprocessor.model
+    if model.is_encoder_decoder:
+        return min(truncate_to, model.max_model_len)
+    context = min(model.max_model_len, bridge.capabilities.max_model_len or model.max_model_len)
+    return truncate_to if truncate_to < context else None
 
 
 def forget_dataset(folder: Path, name: str) -> None:

@@ -3,9 +3,9 @@
 from promptwire.batch._identity import CAPACITY_OPTIONS
 from promptwire.evaluation._sections import Root, TransformersModel, VllmModel, read_section
 from promptwire.evaluation._settings import NO_EFFECT, EngineSetting, ModelSettings
-from promptwire.inputs import UnsupportedError
+from promptwire.inputs import SamplingParams, UnsupportedError
 from promptwire.inputs._json._decoding import params_from_fields
-from promptwire.profiles._generation import Generation, to_sampling_params
+from promptwire.profiles._generation import SAMPLING_FIELDS, Generation, to_sampling_params
 
 _OUR_OWN = ("model", "revision", "dtype", "trust_remote_code", "max_model_len", "reasoning_parser")
 _PARALLEL = ("tensor_parallel_size", "pipeline_parallel_size")
@@ -22,7 +22,7 @@ def read_vllm(root: Root) -> ModelSettings:
     }
     if fields.pop("best_of", None) not in (None, fields.get("n", 1)):
         raise UnsupportedError("generation_config.best_of cannot be applied: no engine has it")
-    params = params_from_fields(fields, "generation_config")
+    params = params_from_fields(fields, "generation_config", SamplingParams(max_tokens=None))
     given = model.given()
     settings = ModelSettings(
         model=model.model,
@@ -33,7 +33,7 @@ def read_vllm(root: Root) -> ModelSettings:
         dtype=model.dtype,
         max_model_len=model.max_model_len,
         max_model_len_place="model.max_model_len" if "max_model_len" in given else None,
-        fixed_tokens=fields.get("max_tokens"),
+        fixed_tokens=params.max_tokens,
     )
     for name, value in given.items():
         if name not in _OUR_OWN:
@@ -56,14 +56,19 @@ def read_transformers(root: Root) -> ModelSettings:
     batching = [name for name in ("batch_size", "num_workers") if pipeline.pop(name, None)]
     fields = {**(root.generation_config or {}), **pipeline}
     place = "generation_config or pipeline_kwargs" if pipeline else "generation_config"
+    # Read apart, since a profile refuses sampling fields beside do_sample: false. Here they idle.
+    samples = read_section(
+        Generation, {"do_sample": fields.pop("do_sample", None)}, place
+    ).do_sample
     generation = read_section(Generation, fields, place)
     # transformers is greedy until it is told to sample, and then keeps 50 tokens by default.
-    shaping = ("temperature", "top_k", "top_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
-    changes: dict[str, object] = {"do_sample": bool(generation.do_sample)}
-    if not generation.do_sample:
-        changes |= dict.fromkeys(shaping)
+    changes: dict[str, object] = {"do_sample": bool(samples)}
+    if not samples:
+        changes |= dict.fromkeys(SAMPLING_FIELDS)
     elif generation.top_k is None:
         changes["top_k"] = 50
+    if generation.max_new_tokens is None and generation.min_new_tokens:
+        changes["max_new_tokens"] = generation.min_new_tokens  # Each dataset sets its own.
     settings = ModelSettings(
         model=model.pretrained_model_name_or_path,
         model_place="model.pretrained_model_name_or_path",
@@ -78,7 +83,8 @@ def read_transformers(root: Root) -> ModelSettings:
         options = {"transformers": {"device_map": model.device_map}}
         settings.engine_settings.append(EngineSetting("model.device_map", options))
     settings.set_aside(NO_EFFECT, *(f"pipeline_kwargs.{name}" for name in batching))
-    if not generation.do_sample:
-        idle = [f"generation_config.{name}" for name in shaping if fields.get(name) is not None]
-        settings.set_aside("this config does not sample", *idle)
+    if not samples:
+        idle = [name for name in SAMPLING_FIELDS if fields.get(name) is not None]
+        places = (f"generation_config.{name}" for name in idle)
+        settings.set_aside("this config does not sample", *places)
     return settings

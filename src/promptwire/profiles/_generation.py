@@ -58,7 +58,7 @@ _NOT_ON_A_BRIDGE = {
     "output_hidden_states": "a Result has no hidden states",
     "output_scores": "a Result has no scores, but SamplingParams(logprobs=k) gives logprobs",
 }
-_SAMPLING = ("temperature", "top_k", "top_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
+SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
 # The others keep their names, in `extra_args`.
 _PARAMETERS = {
     "max_new_tokens": "max_tokens",
@@ -141,7 +141,7 @@ class Generation(BaseModel):
             if name in active:
                 raise UnsupportedError(f"{name} cannot be used: transformers 5 dropped {feature}")
         if self.do_sample is False:
-            for name in _SAMPLING:
+            for name in SAMPLING_FIELDS:
                 if name in active and (name != "temperature" or active[name] not in (0, 1)):
                     raise ValueError(f"{name} shapes sampling, but do_sample is false")
         return self
@@ -174,7 +174,7 @@ def to_generation_config(generation: Generation) -> "GenerationConfig":
         # Left unset, transformers would keep only 50 tokens.
         fields.setdefault("top_k", 0)
     else:
-        fields = {name: value for name, value in fields.items() if name not in _SAMPLING}
+        fields = {name: value for name, value in fields.items() if name not in SAMPLING_FIELDS}
     if any(value for name, value in fields.items() if name.startswith("output_")):
         fields["return_dict_in_generate"] = True
     try:
@@ -199,4 +199,4 @@ def _samples(generation: Generation) -> bool:
         return generation.do_sample
     active = _active(generation)
     several = active.get("num_return_sequences", 1) > 1 and "num_beams" not in active
-    return several or any(name in active for name in _SAMPLING)
+    return several or any(name in active for name in SAMPLING_FIELDS)

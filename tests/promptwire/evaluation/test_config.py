@@ -163,6 +163,30 @@ def test_a_config_of_the_transformers_module_keeps_transformers_defaults():
     assert sampled.params == SamplingParams(top_k=50, extra_args={"typical_p": 0.5})
 
 
+def test_sampling_settings_beside_do_sample_false_are_listed():
+    settings = settings_of(
+        model={"pretrained_model_name_or_path": "m"},
+        generation_config={"do_sample": False, "temperature": 0.7},
+    )
+    assert settings.params == SamplingParams(temperature=0)
+    assert listed(settings) == ["generation_config.temperature"]
+
+
+def test_a_whole_max_tokens_may_be_written_as_a_float():
+    settings = settings_of(model={"model": "m"}, generation_config={"max_tokens": 9.0})
+    assert settings.params.replace(max_tokens=settings.fixed_tokens).max_tokens == 9
+
+
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [("model", "min_tokens"), ("pretrained_model_name_or_path", "min_new_tokens")],
+)
+def test_a_long_minimum_is_left_for_each_datasets_length_to_bound(model, name):
+    settings = settings_of(model={model: "m"}, generation_config={name: 300})
+    assert settings.params.min_tokens == 300
+    assert (settings.fixed_tokens, settings.most_tokens) == (None, None)
+
+
 @pytest.mark.parametrize(
     ("tree", "message"),
     [

@@ -130,6 +130,14 @@ def test_truncation_cuts_from_the_right(evaluate):
     )
 
 
+def test_truncation_to_the_whole_context_leaves_room_for_the_reply(evaluate):
+    settings = {"runner.max_seq_len": 200, "tokenize_kwargs.truncation": True}
+    engine = echo_engine()
+    (sample,) = evaluate([{"prompt": "word " * 300}], engine, **settings)
+    assert "generation_error" not in sample
+    assert (len(echo(engine.requests[0])), engine.requests[0].max_tokens) == (200 - 64, 64)
+
+
 def test_max_new_tokens_caps_a_datasets_length_with_a_note(evaluate):
     samples = evaluate([{"prompt": "one two three"}], generation_config={"max_new_tokens": 1})
     assert samples[0]["generated"] == "one"
