@@ -21,8 +21,8 @@ def check_requirements(requirements: Iterable[str], owner: str) -> None:
         )
 
 
-def check_gpu(device: str | None, owner: str) -> None:
-    if device == "cpu":
+def check_gpu(device: object, owner: str) -> None:
+    if str(device).partition(":")[0] == "cpu":
         raise UnsupportedError(f"{owner} has requires_gpu set, so it cannot run on the CPU")
     import torch
 

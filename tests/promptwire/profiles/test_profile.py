@@ -223,8 +223,9 @@ def test_a_missing_gpu_fails_before_the_model_is_looked_for(monkeypatch):
     profile = NewsDigest(requires_gpu=True)
     with pytest.raises(UnsupportedError, match="this machine has no GPU"):
         profile.bridge()
-    with pytest.raises(UnsupportedError, match="cannot run on the CPU"):
-        profile.bridge_options(device="cpu")
+    for device in ("cpu", "cpu:0", torch.device("cpu")):
+        with pytest.raises(UnsupportedError, match="cannot run on the CPU"):
+            profile.bridge_options(device=device)
     assert profile.bridge_options(engine="http://127.0.0.1:1")["engine"] == "http://127.0.0.1:1"
 
 
