@@ -19,6 +19,7 @@ from promptwire.engine_bridge._results import Delta, Result
 from promptwire.engine_bridge._session import AsyncSession, SessionHost, check_session
 from promptwire.engine_bridge._transcript import Transcript
 from promptwire.inputs import EngineError, ProcessorInputs, SamplingParams, StreamingInput
+from promptwire.inputs._keywords import checks_keywords
 from promptwire.inputs._lazy import Tensor
 from promptwire.inputs._prompts import TokenIds
 from promptwire.inputs._values import check_bool, check_name
@@ -30,6 +31,7 @@ from promptwire.preprocess._truncation import Side
 _BATCH_IN_FLIGHT = 1024
 
 
+@checks_keywords
 class AsyncBridge:
     """Runs prompts on an engine. It starts at `async with` or at first use.
 

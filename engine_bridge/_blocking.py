@@ -17,12 +17,14 @@ from promptwire.engine_bridge._results import Delta, Result
 from promptwire.engine_bridge._session import AsyncSession
 from promptwire.engine_bridge._transcript import Turn
 from promptwire.inputs import DecoderOnlyInputs, ProcessorInputs, SamplingParams, StreamingInput
+from promptwire.inputs._keywords import checks_keywords
 from promptwire.inputs._lazy import Tensor
 from promptwire.inputs._prompts import TokenIds
 from promptwire.preprocess import InputPreprocessor
 from promptwire.preprocess._truncation import Side
 
 
+@checks_keywords
 class Bridge:
     """`AsyncBridge`, blocking: the same options and methods. It starts when it is made.
 
@@ -154,6 +156,7 @@ class Bridge:
         yield from deltas
 
 
+@checks_keywords
 class Session:
     """`AsyncSession`, blocking. Get one from `Bridge.session()`."""
 

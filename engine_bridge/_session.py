@@ -31,6 +31,7 @@ from promptwire.inputs import (
     UnsupportedError,
 )
 from promptwire.inputs._copying import copy_tree
+from promptwire.inputs._keywords import checks_keywords
 from promptwire.inputs._processed import unexpanded_ids_of
 from promptwire.preprocess._context import append_reply
 from promptwire.preprocess._pipeline import Pipeline
@@ -56,6 +57,7 @@ def check_session(runtime: Runtime, *, pin: bool) -> None:
         require(runtime.capabilities, "pin")
 
 
+@checks_keywords
 class AsyncSession:
     """A context that each turn appends to. Get one from `AsyncBridge.session()`.
 

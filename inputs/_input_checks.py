@@ -8,6 +8,7 @@ from typing import Any, cast
 from promptwire.inputs._copying import copy_tree
 from promptwire.inputs._embeds_checks import check_embeds
 from promptwire.inputs._errors import InputError
+from promptwire.inputs._keywords import checks_keywords
 from promptwire.inputs._lazy import Array, Tensor
 from promptwire.inputs._limits import DEFAULT_LIMITS, Limits
 from promptwire.inputs._media_checks import MODALITIES, check_options
@@ -41,6 +42,7 @@ _ENCODER_TYPES: dict[str, Any] = {"token": TokenInputs, "multimodal": MultiModal
 _DECODER_TYPES: dict[str, Any] = {"token": TokenInputs, "multimodal": MultiModalInputs}
 
 
+@checks_keywords
 def token_inputs(prompt_token_ids: TokenIds, cache_salt: str | None = None) -> TokenInputs:
     """Processed inputs from ids.
 
@@ -51,6 +53,7 @@ def token_inputs(prompt_token_ids: TokenIds, cache_salt: str | None = None) -> T
     return cast(TokenInputs, checked_inputs(given))
 
 
+@checks_keywords
 def embeds_inputs(prompt_embeds: Tensor | Array, cache_salt: str | None = None) -> EmbedsInputs:
     """Processed inputs from embeddings of shape `(length, hidden size)`."""
     given = {"type": "embeds", "prompt_embeds": prompt_embeds, "cache_salt": cache_salt}

@@ -4,8 +4,10 @@ import dataclasses
 import math
 
 from promptwire.inputs._errors import InputError
+from promptwire.inputs._keywords import checks_keywords
 
 
+@checks_keywords
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Limits:
     """Size limits for one prompt. Pass one as `limits=` to a preprocessor or a bridge."""

@@ -7,6 +7,7 @@ from typing import Any, NotRequired, TypeAlias, final
 
 from typing_extensions import TypedDict
 
+from promptwire.inputs._keywords import checks_keywords
 from promptwire.inputs._lazy import Array, Image, Integer, Tensor
 from promptwire.inputs._sampling import SamplingParams
 
@@ -111,6 +112,7 @@ Prompt: TypeAlias = (
 )
 
 
+@checks_keywords
 @dataclass
 class StreamingInput:
     """One turn of a session. Its parameters replace the session's for that turn."""

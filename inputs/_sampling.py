@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from promptwire.inputs._copying import copy_tree
 from promptwire.inputs._errors import InputError
+from promptwire.inputs._keywords import checks_keywords
 from promptwire.inputs._values import (
     check_bool,
     check_float,
@@ -51,6 +52,7 @@ class _FrozenDict(Mapping[_K, _V]):
         return repr(self._items)
 
 
+@checks_keywords
 @dataclasses.dataclass(frozen=True, init=False)
 class StructuredOutputs:
     """A form that the reply must have: exactly one of a JSON schema, a regex or a choice."""

@@ -7,6 +7,7 @@ from promptwire.inputs._chat_checks import check_chat
 from promptwire.inputs._copying import copy_tree
 from promptwire.inputs._embeds_checks import check_embeds
 from promptwire.inputs._errors import InputError
+from promptwire.inputs._keywords import checks_keywords
 from promptwire.inputs._lazy import is_array, is_tensor
 from promptwire.inputs._limits import DEFAULT_LIMITS, Limits
 from promptwire.inputs._media_checks import MEDIA_KEYS, check_media
@@ -51,6 +52,7 @@ _ALL_KEYS = frozenset[str]().union(*_KEYS.values())
 _T = TypeVar("_T")
 
 
+@checks_keywords
 def validate_prompt(value: object, *, limits: Limits = DEFAULT_LIMITS) -> Prompt:
     """Make every check that needs no model, and return the prompt itself.
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Never
 
 from promptwire.inputs._errors import InputError
 from promptwire.inputs._input_checks import checked_request
+from promptwire.inputs._keywords import checks_keywords
 from promptwire.inputs._limits import DEFAULT_LIMITS, Limits
 from promptwire.inputs._processed import (
     EMBEDDING_ID,
@@ -42,9 +43,9 @@ if TYPE_CHECKING:
 
 _MEDIA_CACHE_BYTES = 2**30
 _WHITE = (255, 255, 255)
-_LENGTH_OPTIONS = ("max_length", "truncate")
 
 
+@checks_keywords
 class InputPreprocessor:
     """Turns prompts into a model's inputs. It loads no weights, and threads may share it.
 
@@ -148,14 +149,12 @@ class InputPreprocessor:
         *,
         max_length: int | None = None,
         truncate: Side | None = None,
-        **unknown: Never,
     ) -> ProcessorInputs:
         """The model's inputs for a prompt. Processed inputs are checked again, and copied.
 
         A prompt that is longer than `max_length` or the model's limit is refused, unless
         `truncate` names the side to cut. A chat loses its oldest turns, whichever side is named.
         """
-        check_keys(unknown, _LENGTH_OPTIONS, noun="option")
         checked = checked_request(prompt, "", self.limits)
         return self._pipeline.prepare(checked, max_length=max_length, truncate=truncate).inputs
 
@@ -165,10 +164,8 @@ class InputPreprocessor:
         *,
         max_length: int | None = None,
         truncate: Side | None = None,
-        **unknown: Never,
     ) -> list[ProcessorInputs]:
         """What `preprocess` gives for each prompt, only sooner. An error names the prompt."""
-        check_keys(unknown, _LENGTH_OPTIONS, noun="option")
         return prepare_batch(self._pipeline, prompts, max_length, truncate)
 
     def token_ids(
@@ -177,10 +174,8 @@ class InputPreprocessor:
         *,
         max_length: int | None = None,
         truncate: Side | None = None,
-        **unknown: Never,
     ) -> list[int]:
         """Just the ids: the encoder's for an encoder-decoder model, and -1 for an embedding row."""
-        check_keys(unknown, _LENGTH_OPTIONS, noun="option")
         checked = checked_request(prompt, "", self.limits)
         prepared = self._pipeline.prepare(
             checked, max_length=max_length, truncate=truncate, pixels=False
@@ -194,10 +189,8 @@ class InputPreprocessor:
         *,
         max_length: int | None = None,
         truncate: Side | None = None,
-        **unknown: Never,
     ) -> list[TokenInputs]:
         """A cross encoder's inputs for the query with each document."""
-        check_keys(unknown, _LENGTH_OPTIONS, noun="option")
         budget = budget_for(self.model.max_model_len, max_length, truncate)
         return prepare_pairs(self._pipeline, query, documents, budget)
 

@@ -60,6 +60,24 @@ def test_a_generator_runs_on_the_callers_thread_and_may_call_the_bridge(pre):
     assert threads == [threading.current_thread()]
 
 
+def test_a_generator_that_raises_at_once_or_yields_nothing_gives_no_output(pre):
+    engine = ScriptedEngine(" x")
+    with Bridge(pre, engine=engine) as bridge:
+        with pytest.raises(KeyError, match="mine"):
+            next(bridge.generate({}[key] for key in ["mine"]))
+        assert list(bridge.generate(iter([]))) == []
+    assert not engine.requests
+
+
+def test_a_misspelt_option_suggests_the_near_name(pre):
+    with Bridge(pre, engine=ScriptedEngine(" x")) as bridge:
+        for call in (bridge.complete, bridge.complete_batch, bridge.session().generate):
+            with pytest.raises(InputError, match="did you mean 'truncate'"):
+                call("a", truncat="left")
+        with pytest.raises(InputError, match="did you mean 'cache_salt'"):
+            bridge.session(cache_slat="s")
+
+
 def test_leaving_a_stream_aborts_its_request_and_closes_the_generator(pre):
     engine, chunks = ScriptedEngine([STALL]), (StreamingInput(text) for text in "ab")
     with Bridge(pre, engine=engine) as bridge:

@@ -2,7 +2,15 @@ import numpy as np
 import pytest
 import torch
 
-from promptwire import InputError, Limits, embeds_inputs, token_inputs, validate_prompt
+from promptwire import (
+    InputError,
+    Limits,
+    StreamingInput,
+    StructuredOutputs,
+    embeds_inputs,
+    token_inputs,
+    validate_prompt,
+)
 from promptwire.inputs._input_checks import checked_inputs
 from promptwire.inputs._validation import checked_prompt
 
@@ -105,6 +113,22 @@ def test_a_bad_prompt_is_refused_with_its_place_and_cause(prompt, message):
     assert message in str(raised.value)
 
 
+@pytest.mark.parametrize(
+    ("call", "near"),
+    [
+        (lambda: Limits(max_txt_chars=1), "max_text_chars"),
+        (lambda: StreamingInput("a", sampling_param=None), "sampling_params"),
+        (lambda: StructuredOutputs(regexp="a"), "regex"),
+        (lambda: token_inputs([1], cache_slat="s"), "cache_salt"),
+        (lambda: embeds_inputs(ROWS, cache_slat="s"), "cache_salt"),
+        (lambda: validate_prompt("a", limit=Limits()), "limits"),
+    ],
+)
+def test_a_misspelt_option_suggests_the_near_name(call, near):
+    with pytest.raises(InputError, match=f"did you mean '{near}'"):
+        call()
+
+
 def test_a_pair_inside_itself_is_refused():
     pair = {}
     pair["encoder_prompt"] = pair
@@ -144,6 +168,23 @@ def test_an_optional_key_set_to_none_is_absent():
 
 
 @pytest.mark.parametrize(
+    ("key", "value", "options"),
+    [
+        ("prompt_token_ids", [1], ["prompt", "token_type_ids"]),
+        ("prompt_embeds", ROWS, ["prompt"]),
+        (
+            "messages",
+            [USER],
+            ["tools", "chat_template_kwargs", "add_generation_prompt", "trust_content"],
+        ),
+    ],
+)
+def test_none_is_absent_on_every_other_kind_of_prompt(key, value, options):
+    shared = ["cache_salt", "multi_modal_data", "multi_modal_uuids", "mm_processor_kwargs"]
+    assert list(checked_prompt({key: value} | dict.fromkeys(options + shared))) == [key]
+
+
+@pytest.mark.parametrize(
     "ids",
     [(1, 2), range(1, 3), np.array([1, 2], np.uint8), torch.tensor([1, 2]), [np.int64(1), 2]],
 )
@@ -157,6 +198,7 @@ def test_any_flat_sequence_of_integers_becomes_a_plain_list(ids):
     "rows",
     [
         ROWS[None],
+        ROWS.half(),
         ROWS.bfloat16(),
         ROWS.to(torch.float8_e4m3fn),
         torch.nn.Parameter(ROWS.clone()),

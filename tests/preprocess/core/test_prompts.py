@@ -48,6 +48,14 @@ def test_a_wrong_prompt_is_refused_with_its_cause(pre, prompt, message):
         pre.preprocess_batch(["fine", prompt])
 
 
+@pytest.mark.parametrize(
+    "method", ["preprocess", "preprocess_batch", "token_ids", "preprocess_pairs"]
+)
+def test_a_misspelt_option_suggests_the_near_name(pre, method):
+    with pytest.raises(InputError, match="'max_lenght'; did you mean 'max_length'"):
+        getattr(pre, method)("a", max_lenght=5)
+
+
 def test_text_has_the_tokenizers_ids_and_no_other_key(pre, reference_tokenizer):
     expected = {"type": "token", "prompt_token_ids": reference_tokenizer.encode("a  1 2")}
     assert pre.preprocess("a  1 2") == expected
