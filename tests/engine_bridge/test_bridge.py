@@ -19,7 +19,8 @@ from promptwire import (
 )
 from promptwire.testing import ScriptedEngine, ScriptedReply
 from support.media import draw_shape
-from support.models import CROSS_ENCODER, SMOLLM
+from support.media_families import family, image_prompt, reference
+from support.models import CROSS_ENCODER, SMOLLM, T5
 from support.scripted import scripted, until
 from support.tiny_media import save_tiny_llava
 
@@ -72,6 +73,18 @@ async def test_a_reply_ends_in_one_place_however_the_engine_groups_its_ids(
     assert len(result.token_ids) == len(result.logprobs) == len(result.top_logprobs) == count
     assert "".join(delta.text for delta in deltas) == text
     assert [delta.finish_reason for delta in deltas] == [None] * (len(deltas) - 1) + [finish]
+
+
+@pytest.mark.parametrize("chunk_size", [1, 2, 100])
+async def test_a_prompt_that_ends_inside_a_character_gets_that_character_whole(
+    pre, reference_tokenizer, chunk_size
+):
+    ids = reference_tokenizer.encode("Say 🦜 and 鸚鵡 twice")
+    cut = next(n for n in range(len(ids)) if "\ufffd" in reference_tokenizer.decode(ids[:n]))
+    async with scripted(pre, [ids[cut:]], engine={"chunk_size": chunk_size}) as (bridge, _):
+        texts = [delta.text async for delta in bridge.generate(ids[:cut])]
+    shown = reference_tokenizer.decode(ids[:cut]).rstrip("\ufffd")
+    assert shown + "".join(texts) == "Say 🦜 and 鸚鵡 twice"
 
 
 async def test_a_stop_string_aborts_the_request_without_waiting_for_the_reader(pre):
@@ -142,6 +155,64 @@ async def test_arguments_are_copied_at_the_call_and_not_when_it_is_awaited(pre):
         await asyncio.gather(*calls)
         await until(lambda: not engine.active)
     assert [request.inputs["prompt_token_ids"] for request in engine.requests] == [[5, 6]] * 3
+
+
+async def test_a_dict_a_tensor_and_an_image_are_copied_at_the_call():
+    rows, image = torch.ones(2, family("llava").model.hidden_size), draw_shape("red")
+    prompts = [{"prompt": "a", "cache_salt": "s"}, {"prompt_embeds": rows}, image_prompt(image)]
+    async with scripted(family("llava"), REPLY) as (bridge, engine):
+        calls = [bridge.complete(prompt) for prompt in prompts]
+        prompts[0].clear(), rows.zero_(), image.paste("blue", (0, 0, 99, 99))
+        for call in calls:
+            await call
+    text, embeds, media = (request.inputs for request in engine.requests)
+    assert text["cache_salt"] == "s"
+    assert embeds["prompt_embeds"].eq(1).all()
+    assert media["mm_data"]["image"] == [draw_shape("red")]
+
+
+async def test_a_salt_on_any_kind_of_prompt_reaches_the_engine():
+    prompts = [
+        {"prompt": "a"},
+        {"prompt_token_ids": [5]},
+        {"prompt_embeds": torch.ones(1, family("llava").model.hidden_size)},
+        {"messages": [{"role": "user", "content": "a"}]},
+        {"data": {"messages": [{"role": "user", "content": "a"}]}, "data_format": "openai-chat"},
+        image_prompt(draw_shape()),
+        {"type": "token", "prompt_token_ids": [5]},
+    ]
+    async with scripted(family("llava"), REPLY) as (bridge, engine):
+        await bridge.complete_batch([prompt | {"cache_salt": "s"} for prompt in prompts])
+    assert [request.inputs["cache_salt"] for request in engine.requests] == ["s"] * len(prompts)
+
+
+async def test_a_salt_on_either_side_of_a_pair_reaches_the_engine():
+    pair = {"encoder_prompt": "a", "decoder_prompt": "b"}
+    async with scripted(T5, REPLY) as (bridge, engine):
+        for side in pair:
+            await bridge.complete(pair | {side: {"prompt": "c", "cache_salt": side}})
+            assert [half["cache_salt"] for half in engine.requests[-1].inputs.values()] == [
+                side
+            ] * 2
+
+
+async def test_processed_inputs_reach_the_engine_expanded_once():
+    processor, prompt = reference("llava"), image_prompt(draw_shape())
+    async with scripted(family("llava"), REPLY) as (bridge, engine):
+        await bridge.complete(await bridge.preprocess(prompt))
+    inputs = engine.requests[0].inputs
+    expected = processor(text=prompt["prompt"], images=[draw_shape()])["input_ids"][0]
+    assert inputs["prompt_token_ids"] == expected
+    assert inputs["unexpanded_token_ids"] == processor.tokenizer.encode(prompt["prompt"])
+
+
+async def test_a_misspelt_option_of_a_call_suggests_the_near_name(pre):
+    async with scripted(pre, REPLY) as (bridge, _):
+        for call in (bridge.complete, bridge.generate, bridge.score, bridge.session().complete):
+            with pytest.raises(InputError, match="did you mean 'max_length'"):
+                call("a", max_lenght=5)
+        with pytest.raises(InputError, match="did you mean 'pin'"):
+            await bridge.load_session("session.json", pinn=True)
 
 
 async def test_a_bad_prompt_raises_when_awaited_so_gather_can_collect_it(pre):

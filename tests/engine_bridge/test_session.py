@@ -84,6 +84,18 @@ async def test_the_next_chunk_is_pulled_once_the_reader_has_the_last_delta(pre):
     ]
 
 
+async def test_each_turn_has_its_own_stops(pre, reference_tokenizer):
+    [z] = reference_tokenizer.encode(" z")
+    fields = [{"stop": " y"}, {"stop_token_ids": [z]}, {}]
+    async with scripted(pre, " x y z") as (bridge, _):
+        session = bridge.session()
+        chunks = [StreamingInput("a", SamplingParams(**own)) for own in fields]
+        async for _ in session.generate(chunks, SamplingParams(stop=" x")):
+            pass
+    ends = [(turn.text, turn.stop_reason) for turn in session.turns]
+    assert ends == [(" x", " y"), (" x y", z), (" x y z", None)]
+
+
 async def test_a_turn_is_in_the_session_when_its_last_delta_arrives(pre):
     async with scripted(pre, [[70], [71]]) as (bridge, _):
         session = bridge.session()
@@ -158,6 +170,24 @@ async def test_a_turn_that_ends_early_is_aborted_closes_the_generator_and_leaves
                 await anext(stream)
         assert (closed, record(session), engine.active) == ([True], before, [])
         assert (await session.complete([52])).prompt_token_ids == [50, 70, END, 52]
+
+
+async def test_an_engine_that_dies_in_a_turn_gives_an_error_and_closes_the_generator(pre):
+    closed = []
+
+    async def turns():
+        try:
+            yield StreamingInput([51])
+        finally:
+            closed.append(True)
+
+    async with scripted(pre, [STALL]) as (bridge, engine):
+        stream = bridge.generate(turns())
+        await anext(stream)
+        engine.kill()
+        with pytest.raises(EngineError, match="has died"):
+            await asyncio.wait_for(anext(stream), 60)
+        assert closed == [True]
 
 
 async def test_a_new_turn_drops_one_whose_reader_has_walked_away(pre):

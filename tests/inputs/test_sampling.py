@@ -56,6 +56,14 @@ def test_a_bad_parameter_is_refused_by_name(fields, message):
     assert message in str(raised.value)
 
 
+@pytest.mark.parametrize("token", [True, 2.0, "2", (2,), -1])
+def test_a_stop_id_or_a_biased_id_must_be_an_id(token):
+    with pytest.raises(InputError, match=r"stop_token_ids\[1\] (must be an integer|is -1)"):
+        SamplingParams(stop_token_ids=[5, token])
+    with pytest.raises(InputError, match="a key of logit_bias (must be an integer|is -1)"):
+        SamplingParams(logit_bias={token: 1})
+
+
 def test_parameters_are_frozen_and_share_nothing_with_their_arguments():
     stop, bias, extra = ["a"], {1: 2.0}, {"suppress_tokens": [3]}
     params = SamplingParams(stop=stop, logit_bias=bias, extra_args=extra)

@@ -6,6 +6,7 @@ import torch
 from transformers import AutoProcessor
 
 from promptwire import Bridge, InputError, InputPreprocessor, Limits, SamplingParams
+from promptwire.preprocess._pipeline import pipeline_of
 from promptwire.testing import ScriptedEngine
 from support.chat_templates import assistant, user
 from support.media import QUICK, SPOKEN_WAV, draw_shape
@@ -113,6 +114,26 @@ def test_a_spelt_placeholder_stays_text(smolvlm, texts):
     inputs = smolvlm.preprocess(prompt)
     assert len(inputs["mm_placeholders"]["image"]) == 1
     assert "".join(texts) in smolvlm.decode(inputs["prompt_token_ids"])
+
+
+@pytest.mark.parametrize("role", ["user", "tool"])
+@pytest.mark.parametrize("texts", [["<image>"], ["<ima", "ge>"]])
+def test_only_trusted_content_can_spell_a_placeholder(smolvlm, role, texts):
+    parts = [{"type": "text", "text": text} for text in texts]
+    messages = [user([ASK]), assistant([ASK]), {"role": role, "content": parts}]
+    raw = smolvlm.tokenizer.encode(
+        pipeline_of(smolvlm).media.processor.apply_chat_template(
+            messages, add_generation_prompt=True
+        )
+    )
+    token = smolvlm.model.config.image_token_id
+    assert token in raw
+    ids = smolvlm.token_ids({"messages": messages})
+    assert token not in ids
+    assert smolvlm.tokenizer.decode(ids) == smolvlm.tokenizer.decode(raw)
+    media = {"multi_modal_data": {"image": RED}, "mm_processor_kwargs": QUICK}
+    trusted = smolvlm.preprocess({"messages": messages, "trust_content": True, **media})
+    assert trusted["unexpanded_token_ids"] == raw
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,13 @@ def test_embeddings_become_a_detached_matrix_of_their_own(llama, given):
     assert given.sum() == given.sum().item() < rows.sum()
 
 
+@pytest.mark.skipif(not torch.accelerator.is_available(), reason="no GPU")
+def test_embeddings_on_another_device_come_to_the_cpu(llama):
+    given = ROWS.to(torch.accelerator.current_accelerator())
+    rows = llama.preprocess({"prompt_embeds": given})["prompt_embeds"]
+    assert (rows.device.type, rows.tolist()) == ("cpu", ROWS.tolist())
+
+
 @pytest.mark.parametrize(
     ("given", "message"),
     [

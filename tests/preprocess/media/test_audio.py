@@ -101,6 +101,13 @@ def test_stereo_on_either_axis_is_mixed_down_and_then_resampled():
         assert_is_the_tone(heard((form, 48_000)), 1e-3)
 
 
+@pytest.mark.parametrize("rate", [8000, 16_000, 22_050, 44_100])
+def test_stereo_is_mixed_down_at_any_other_rate(rate):
+    stereo = np.stack([1.5 * tone(rate), 0.5 * tone(rate)])
+    for form in (stereo, stereo.T):
+        assert_is_the_tone(heard((form, rate)), 1e-3)
+
+
 def test_bare_samples_are_taken_at_the_models_rate_with_one_warning():
     samples = tone(16_000)
     prompt = {"prompt": QWEN_AUDIO * 2, "multi_modal_data": {"audio": [samples, samples[:900]]}}
