@@ -47,7 +47,7 @@ class VllmEngine:
         self._table = EmbeddingTable(model, config.dtype, setup.options)
         self._closing: asyncio.Future[None] | None = None
         # Registered last, so that it runs before multiprocessing waits for vLLM's processes.
-        self.shut_down = weakref.finalize(self, llm.shutdown)
+        self.shut_down = weakref.finalize(self, _shut_down, llm)
         atexit.register(self.shut_down)
 
     async def connect(self) -> None:
@@ -104,8 +104,11 @@ class VllmEngine:
         try:
             await self._pinned.release_all()
         finally:
-            # vLLM's shutdown cancels the task that would have told the open requests. The second
-            # call is for those that were being prepared during the first.
+            # Left running, this task would log the end that we ask for as a crash.
+            if self.llm.output_handler is not None:
+                self.llm.output_handler.cancel()
+            # It would also have told the open requests. The second call is for those that were
+            # being prepared during the first.
             self.llm.output_processor.propagate_error(EngineDeadError())
             if self.shut_down.alive:  # At exit it has run, and no thread can be started.
                 await asyncio.to_thread(self.shut_down)
@@ -150,6 +153,12 @@ class VllmEngine:
             if isinstance(error, PromptwireError):
                 raise
             raise translated(error) from error
+
+
+def _shut_down(llm: AsyncLLM) -> None:
+    llm.shutdown()
+    # Its finaliser shuts down again, which fails with a traceback once Python is exiting.
+    vars(llm)["shutdown"] = lambda timeout=None: None
 
 
 def _capabilities(llm: AsyncLLM) -> Capabilities:

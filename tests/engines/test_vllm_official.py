@@ -1,4 +1,4 @@
-"""The contract with the official vLLM, which needs an interpreter that has not imported another."""
+"""The contracts with the official vLLM, which start no engine."""
 
 import os
 import subprocess
@@ -11,20 +11,19 @@ from support.real_vllm import ENVIRONMENT
 
 pytestmark = pytest.mark.engines
 
-ROOT = Path(__file__).parents[2]
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
 OFFICIAL = ROOT / ".engines" / "vllm-official"
+CONTRACTS = (HERE / "official_vllm_contract.py", HERE / "servers" / "official_server_contract.py")
 
 
-def test_the_official_vllm_takes_our_requests_as_we_mean_them(tmp_path):
+def test_the_official_vllm_and_its_server_take_our_requests_as_we_mean_them(tmp_path):
+    """They need an interpreter that has not imported another vLLM."""
     assert (OFFICIAL / "vllm").is_dir(), "run scripts/test-engines --build-only"
-    contract = Path(__file__).with_name("official_vllm_contract.py")
-    variables = {
-        "PYTHONPATH": str(OFFICIAL),
-        "VLLM_TARGET_DEVICE": "cpu",
-        "VLLM_CACHE_ROOT": str(tmp_path),
-    }
+    path = os.pathsep.join(filter(None, [str(OFFICIAL), os.environ.get("PYTHONPATH")]))
+    variables = {"PYTHONPATH": path, "VLLM_TARGET_DEVICE": "cpu", "VLLM_CACHE_ROOT": str(tmp_path)}
     run = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", contract],
+        [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *CONTRACTS],
         cwd=ROOT,
         env=os.environ | ENVIRONMENT | variables,
         capture_output=True,

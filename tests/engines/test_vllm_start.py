@@ -15,7 +15,7 @@ from promptwire.engine_bridge._setup import EngineSetup
 from promptwire.engine_bridge._vllm import refusal
 from promptwire.engine_bridge._vllm.options import engine_arguments
 from support.models import BERT, SMOLLM, T5
-from support.real_vllm import ENVIRONMENT, engine_processes, still_running, vllm_bridge
+from support.real_vllm import ENVIRONMENT, WITH_WORKER, engine_processes, still_running, vllm_bridge
 
 pytestmark = pytest.mark.engines
 
@@ -78,7 +78,7 @@ def start_script(folder, source, *arguments):
     with (folder / "stderr").open("w") as stderr:
         return subprocess.Popen(
             [sys.executable, script, *arguments],
-            env=inherited | ENVIRONMENT,
+            env=inherited | ENVIRONMENT | WITH_WORKER,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=stderr,
@@ -178,8 +178,8 @@ class TestGemmaInAScript:
     def test_scaled_embeddings_give_the_reply_of_the_ids(self, run):
         assert json.loads(run["output"])["embeds"] == run["expected"]
 
-    def test_the_engine_ends_with_a_script_that_is_killed(self, run):
-        assert run["started"]
+    def test_the_engine_and_its_worker_end_with_a_script_that_is_killed(self, run):
+        assert len(run["started"]) == 2
         assert run["left"] == []
 
 

@@ -197,7 +197,7 @@ class TestAgainstTheRenderer:
 
 def test_closing_fails_the_open_requests_and_leaves_no_process(bridge):
     processes = engine_processes()
-    assert len(processes) == 2
+    assert len(processes) == 1
     idle = bridge.session(pin=True)
     idle.complete(PROMPT, GREEDY)
     stream = bridge.generate(PROMPT, SamplingParams(max_tokens=2000, ignore_eos=True))

@@ -9,7 +9,13 @@ ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_CPU_KVCACHE_SPACE": "1",
+    # Even in eager mode it would spend most of a minute compiling its sampler.
+    "TORCH_COMPILE_DISABLE": "1",
+    # The model then runs in the engine's process, as on one GPU, and not in a worker that has to
+    # import vLLM once more and gets one core less.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
+WITH_WORKER = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
 
 
 def vllm_bridge(model, engine_options=None, **options):

@@ -1,6 +1,6 @@
 """Our requests and our reading of replies, against the official vLLM's own protocol classes.
 
-That build cannot serve without a GPU. test_vllm_server_official.py runs this file.
+That build cannot serve without a GPU. test_vllm_official.py runs this file.
 """
 
 import json

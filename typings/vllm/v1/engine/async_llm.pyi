@@ -1,3 +1,4 @@
+from asyncio import Task
 from collections.abc import AsyncGenerator
 from typing import Any
 
@@ -15,6 +16,7 @@ class _OutputProcessor:
 
 class AsyncLLM:
     model_config: ModelConfig
+    output_handler: Task[None] | None
     output_processor: _OutputProcessor
     renderer: BaseRenderer
     vllm_config: VllmConfig
