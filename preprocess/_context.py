@@ -1,7 +1,7 @@
 """A session's context. It only grows, and each step makes a new one, so forks can share it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
 from promptwire.inputs._errors import EngineError, InputError, UnsupportedError
@@ -33,8 +33,6 @@ class Context:
     inputs: DecoderOnlyInputs | None = None
     cache_salt: str | None = None
     chat: "ChatState | None" = None
-    media_ids: frozenset[int] = frozenset()
-    """What no reply may hold. `extend` looks them up, since that may load the processor."""
 
 
 def extend(
@@ -88,27 +86,21 @@ def _extend(
 
     whole = with_salt(_join(pipeline, before, inputs, pixels), salt)
     prepared = Prepared(inputs, chat_prompt is not None, chat_prompt, plugin)
-    return Context(whole, salt, state, pipeline.media_ids), prepared
+    return Context(whole, salt, state), prepared
 
 
 def append_reply(pipeline: Pipeline, context: Context, token_ids: Sequence[int]) -> Context:
     """Add the ids that were sampled, as they are."""
     ids = list(token_ids)
-    if stray := context.media_ids.intersection(ids):
-        # Models and engines find an item's place by these ids, so one more would misplace it.
-        token = min(stray)
-        text = pipeline.tokenizer.decode([token], skip_special_tokens=False)
-        raise EngineError(
-            f"the model sampled {text!r}, which stands for a media item and cannot stay in a "
-            f"session; the turn was not kept, so run it again with logit_bias={{{token}: -100}}"
-        )
     before = context.inputs
+    if before is not None and before["type"] == "multimodal":
+        _check_reply_has_no_placeholder(pipeline, ids)
     state = None if context.chat is None else pipeline.chat.record_reply(context.chat, ids)
     if ids:
         pixels = before is not None and "mm_kwargs" in before
         joined = _join(pipeline, before, {"type": "token", "prompt_token_ids": ids}, pixels)
         before = with_salt(joined, context.cache_salt)
-    return replace(context, inputs=before, chat=state)
+    return Context(before, context.cache_salt, state)
 
 
 def restore(
@@ -139,6 +131,18 @@ def _require_decoder_only(pipeline: Pipeline) -> None:
         raise UnsupportedError(
             "an encoder-decoder model cannot run a session, since its reply does not continue "
             "its prompt; send each prompt as a request of its own"
+        )
+
+
+def _check_reply_has_no_placeholder(pipeline: Pipeline, ids: list[int]) -> None:
+    """Models and engines find an item's place by these ids, so one more would misplace it."""
+    if stray := pipeline.media.reserved_ids.intersection(ids):
+        token = min(stray)
+        text = pipeline.tokenizer.decode([token], skip_special_tokens=False)
+        raise EngineError(
+            f"the model sampled {text!r}, which stands for a media item and cannot stay in a "
+            "session that has media; the turn was not kept, so run it again with "
+            f"logit_bias={{{token}: -100}}"
         )
 
 

@@ -76,11 +76,6 @@ class Pipeline:
     def plugins(self) -> "PluginRegistry":
         return cast("PluginRegistry", self._part("plugins", self._build_plugins))
 
-    @property
-    def media_ids(self) -> frozenset[int]:
-        """The ids that may come only from a media item."""
-        return self.media.reserved_ids if self.may_take_media else frozenset()
-
     def prepare(
         self,
         checked: Checked,

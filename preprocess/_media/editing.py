@@ -69,7 +69,7 @@ def join(
 ) -> MultiModalInputs:
     """`second` after `first`. At least one of them has media."""
     if first["type"] == "token":
-        # A session that was loaded from a file may hold a placeholder with no item.
+        # While a session had no media, the model may have sampled a placeholder.
         expander.check_counts(first["prompt_token_ids"], {}, "the session")
     shift, added = len(first["prompt_token_ids"]), len(second["prompt_token_ids"])
     sides = [side for side in (first, second) if side["type"] == "multimodal"]

@@ -1,7 +1,5 @@
 """Media through the bridge and the transformers engine, against transformers' own `generate`."""
 
-import json
-
 import pytest
 import torch
 import transformers
@@ -143,18 +141,10 @@ def test_an_open_decoder_prompt_gets_the_language_that_the_model_hears(context):
     assert start == f"{context}<|startoftranscript|><|de|><|transcribe|><|notimestamps|>"
 
 
-@pytest.mark.parametrize(
-    ("kind", "run"),
-    [("image", "complete"), ("chat", "generate"), ("text", "generate"), ("embeds", "complete")],
-)
-def test_a_turn_that_samples_a_placeholder_fails_and_its_session_goes_on(tmp_path, kind, run):
+@pytest.mark.parametrize(("kind", "run"), [("image", "complete"), ("chat", "generate")])
+def test_a_placeholder_sampled_beside_media_fails_its_turn_alone(tmp_path, kind, run):
     picture = image_prompt(draw_shape("red"), mm_processor_kwargs=QUICK)
-    chunk = {
-        "image": picture,
-        "chat": ask("image", draw_shape("red"), "What is it?"),
-        "text": "Hi",
-        "embeds": {"prompt_embeds": torch.ones(2, 576)},
-    }[kind]
+    chunk = picture if kind == "image" else ask("image", draw_shape("red"), "What is it?")
     token = reference("smolvlm").image_token_id
     engine = ScriptedEngine(lambda _: [70, token, 71] if len(engine.requests) == 2 else [70])
     with Bridge(family("smolvlm"), engine=engine) as bridge:
@@ -165,7 +155,7 @@ def test_a_turn_that_samples_a_placeholder_fails_and_its_session_goes_on(tmp_pat
             session.complete(chunk) if run == "complete" else list(session.generate(chunk))
         assert (session.token_ids, session.turns) == before
 
-        session.complete("More" if kind == "embeds" else picture)
+        session.complete(picture)
         session.save(tmp_path / "session.json")
         assert bridge.load_session(tmp_path / "session.json").token_ids == session.token_ids
         assert bridge.complete(session.inputs).prompt_token_ids == session.token_ids
@@ -176,7 +166,7 @@ def test_a_turn_cannot_sample_an_id_that_only_an_expansion_holds():
     with Bridge(family("gemma3"), engine=ScriptedEngine([[token]])) as bridge:
         session = bridge.session()
         with pytest.raises(EngineError, match="<image_soft_token>"):
-            session.complete("Hi")
+            session.complete(ask("image", noise_image(), "What is it?"))
 
 
 def test_a_reply_outside_a_session_may_hold_a_placeholder():
@@ -185,17 +175,14 @@ def test_a_reply_outside_a_session_may_hold_a_placeholder():
         assert bridge.complete("Hi").token_ids[:2] == [70, token]
 
 
-def test_a_saved_text_session_that_holds_a_placeholder_takes_text_but_no_media(tmp_path):
-    path = tmp_path / "session.json"
-    with Bridge(family("llava"), engine=ScriptedEngine(lambda _: [70])) as bridge:
+def test_a_text_session_keeps_a_sampled_placeholder_and_then_takes_no_media(tmp_path):
+    token, path = reference("llava").image_token_id, tmp_path / "session.json"
+    with Bridge(family("llava"), engine=ScriptedEngine(lambda _: [token])) as bridge:
         session = bridge.session()
         session.complete([50])
         session.save(path)
-        document = json.loads(path.read_bytes())
-        document["inputs"]["prompt_token_ids"][1] = reference("llava").image_token_id
-        path.write_text(json.dumps(document))
-
-        session = bridge.load_session(path)
-        with pytest.raises(InputError, match="the session has 1 '<image>' placeholder, but 0"):
-            session.complete(image_prompt(noise_image()))
-        assert session.complete([51]).token_ids[0] == 70
+        for each in (session, bridge.load_session(path)):
+            assert each.token_ids[:2] == [50, token]
+            with pytest.raises(InputError, match="the session has 1 '<image>' placeholder, but 0"):
+                each.complete(image_prompt(noise_image()))
+            assert each.complete([51]).token_ids[0] == token
