@@ -1,5 +1,6 @@
 """The checks of a chat that need no template."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from itertools import filterfalse
@@ -8,6 +9,7 @@ from typing import Any
 
 from promptwire.inputs._copying import copy_tree
 from promptwire.inputs._errors import InputError
+from promptwire.inputs._lazy import is_array, is_tensor
 from promptwire.inputs._limits import Limits
 from promptwire.inputs._media_checks import check_options
 from promptwire.inputs._values import (
@@ -88,6 +90,10 @@ class _ChatReader:
             return check_text(value, place, self._limits)
         # Every node costs a character, which bounds a tree that refers to one part many times.
         self._count(1, place)
+        if is_array(value) or is_tensor(value):
+            # transformers would show a template only the name of its type.
+            self._count(math.prod(max(size, 1) for size in value.shape), place)
+            return self.tree(value.tolist(), place, depth)
         if not isinstance(value, Mapping | list | tuple):
             return value
         if depth >= self._limits.max_nesting:

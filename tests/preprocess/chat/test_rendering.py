@@ -110,6 +110,22 @@ def test_template_variables_reach_the_template(model_with):
     assert ids == reference(model, messages, enable_thinking=False) != reference(model, messages)
 
 
+def test_an_array_or_tensor_reaches_the_template_as_a_list(model_with):
+    import numpy as np
+    import torch
+
+    def tool(values):
+        parameters = {"type": "object", "properties": {"n": {"type": "integer", "enum": values}}}
+        return {"type": "function", "function": {"name": "pick", "parameters": parameters}}
+
+    model, messages = model_with("qwen3"), [user("Hi")]
+    expected = reference(model, messages, tools=[tool([1, 2])])
+    for values in (np.array([1, 2]), torch.tensor([1, 2])):
+        assert model.token_ids({"messages": messages, "tools": [tool(values)]}) == expected
+    with pytest.raises(InputError, match="max_text_chars"):
+        model.token_ids({"messages": messages, "tools": [tool(np.broadcast_to(1, 10**10))]})
+
+
 @pytest.mark.parametrize("name", ["smollm2", "llama3", "idefics3"])
 def test_continue_final_message_stops_inside_the_last_message(model_with, name):
     model = model_with(name)
