@@ -17,6 +17,7 @@ from promptwire.engine_bridge._options import BridgeOptions, Model
 from promptwire.engine_bridge._protocol import Capabilities
 from promptwire.engine_bridge._results import Delta, Result
 from promptwire.engine_bridge._session import AsyncSession, SessionHost, check_session
+from promptwire.engine_bridge._tasks import all_or_none
 from promptwire.engine_bridge._transcript import Transcript
 from promptwire.inputs import EngineError, ProcessorInputs, SamplingParams, StreamingInput
 from promptwire.inputs._keywords import checks_keywords
@@ -219,13 +220,7 @@ class AsyncBridge:
             for index, plan in plans:
                 results[index] = await runtime.complete(plan)
 
-        workers = [asyncio.create_task(work()) for _ in calls[:_BATCH_IN_FLIGHT]]
-        try:
-            await asyncio.gather(*workers)
-        finally:
-            for worker in workers:
-                worker.cancel()
-            await asyncio.gather(*workers, return_exceptions=True)
+        await all_or_none(work() for _ in calls[:_BATCH_IN_FLIGHT])
         return [results[index] for index in range(len(calls))]
 
     async def _preprocess(self, read: Callable[[], Call]) -> ProcessorInputs:

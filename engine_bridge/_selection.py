@@ -50,7 +50,7 @@ async def open_engine(choice: str | tuple[str, ...] | Engine, setup: EngineSetup
             choice._adopt(setup)
         return choice
     if choice == "auto":
-        reason = await asyncio.to_thread(_why_not_vllm, setup)
+        reason = await asyncio.to_thread(why_not_vllm, setup)
         choice = "transformers" if reason else "vllm"
         _log.info("using the %s engine: %s", choice, reason or "it runs this model on the GPU")
     package, urls = ("http", [choice]) if isinstance(choice, tuple) else (choice, [])
@@ -60,7 +60,7 @@ async def open_engine(choice: str | tuple[str, ...] | Engine, setup: EngineSetup
     return engine
 
 
-def _why_not_vllm(setup: EngineSetup) -> str | None:
+def why_not_vllm(setup: EngineSetup) -> str | None:
     if setup.loaded_model is not None:
         return "the model is already loaded"
     if importlib.util.find_spec("vllm") is None:

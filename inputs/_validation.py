@@ -47,7 +47,7 @@ _KEYS: dict[str, frozenset[str]] = {
     "prompt_token_ids": frozenset(TokensPrompt.__annotations__),
     "prompt": frozenset(TextPrompt.__annotations__),
 }
-_ALL_KEYS = frozenset[str]().union(*_KEYS.values())
+PROMPT_KEYS = frozenset[str]().union(*_KEYS.values())
 
 _T = TypeVar("_T")
 
@@ -131,13 +131,13 @@ def _bare_ids(value: _T, place: str) -> _T:
 
 
 def _given_keys(value: Mapping[Any, Any], place: str) -> dict[str, Any]:
-    if not _ALL_KEYS.issuperset(value):
+    if not PROMPT_KEYS.issuperset(value):
         if "input_ids" in value:
             raise InputError(
                 f"{place or 'the prompt'} is a tokenizer's output; "
                 'pass {"prompt_token_ids": output["input_ids"]}'
             )
-        check_keys(value, _ALL_KEYS, place)
+        check_keys(value, PROMPT_KEYS, place)
     return {key: item for key, item in value.items() if item is not None}
 
 

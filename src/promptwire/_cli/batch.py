@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 import click
@@ -116,8 +115,7 @@ def command(
 
         resources = {"num_cpus": ray_cpus, "num_gpus": ray_gpus}
         summary = run_batch(
-            # An actor has a working folder of its own.
-            os.path.abspath(model.name) if os.path.isdir(model.name) else model.name,
+            model.name,
             source,
             output,
             params,

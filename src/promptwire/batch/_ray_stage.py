@@ -17,7 +17,7 @@ from promptwire.engine_bridge._tasks import all_or_none
 from promptwire.inputs import InputError, SamplingParams, UnsupportedError
 from promptwire.inputs._json import dump
 from promptwire.inputs._json._decoding import params_from_fields
-from promptwire.inputs._validation import _ALL_KEYS as PROMPT_KEYS
+from promptwire.inputs._validation import PROMPT_KEYS
 from promptwire.inputs._values import describe
 from promptwire.preprocess._truncation import Side
 

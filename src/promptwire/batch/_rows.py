@@ -8,7 +8,7 @@ from promptwire.inputs import InputError, Limits, ProcessorInputs, Prompt, Sampl
 from promptwire.inputs._json import decode, parse
 from promptwire.inputs._json._decoding import params_from_fields
 from promptwire.inputs._json._document import is_envelope, open_envelope
-from promptwire.inputs._validation import _ALL_KEYS as PROMPT_KEYS
+from promptwire.inputs._validation import PROMPT_KEYS
 from promptwire.inputs._values import check_keys
 
 _ROW_KEYS = ("id", "sampling_params")

@@ -10,8 +10,8 @@ from typing import Any
 from promptwire.engine_bridge import AsyncBridge
 from promptwire.engine_bridge._selection import (
     EngineChoice,
-    _why_not_vllm,
     check_engine,
+    why_not_vllm,
 )
 from promptwire.engine_bridge._setup import EngineSetup
 from promptwire.evaluation._settings import ModelSettings
@@ -88,7 +88,7 @@ def open_bridge(
     preprocessor = _preprocessor(settings, dtype, notify)
     if engine == "auto":
         setup = EngineSetup(preprocessor=preprocessor, dtype=dtype, device=device)
-        lacks = settings.params.extra_args or _why_not_vllm(setup)
+        lacks = settings.params.extra_args or why_not_vllm(setup)
         engine = "transformers" if lacks else "vllm"
     options = engine_options(settings, engine if is_local else None)
     if "device_map" in options and (device or (options["device_map"] == "auto" and _gpus() < 2)):

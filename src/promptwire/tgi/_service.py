@@ -1,11 +1,11 @@
 """Answers TGI's requests from a bridge. Nothing here knows of HTTP."""
 
-import asyncio
 import dataclasses
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
 
 from promptwire.engine_bridge import AsyncBridge
+from promptwire.engine_bridge._tasks import all_or_none
 from promptwire.inputs import ContextLengthError, InputError, ProcessorInputs, SamplingParams
 from promptwire.inputs._processed import decoder_side, ids_of, prompt_side
 from promptwire.preprocess._pipeline import pipeline_of
@@ -102,13 +102,7 @@ class Service:
 
     async def complete(self, job: Job) -> tuple[GenerateResponse, int]:
         """The response, and how many tokens its reply has."""
-        tasks = [asyncio.create_task(self._whole(job, params)) for params in job.sequences]
-        try:
-            transcripts = await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+        transcripts = await all_or_none(self._whole(job, params) for params in job.sequences)
         best, *others = sorted(transcripts, key=Transcript.mean_logprob, reverse=True)
         response = GenerateResponse(generated_text=_text(job, best))
         if job.request.parameters.details:
