@@ -37,7 +37,7 @@ class _Checker(BridgeWorker):
         self, line: int, label: dict[str, Any], prompt: Request, params: SamplingParams, job: Job
     ) -> Record:
         inputs = await self.bridge.check(
-            prompt, _without_extras(params), max_length=job.max_length, truncate=job.truncate
+            prompt, _without_extras(params), max_length=job.prompt_limit, truncate=job.truncate
         )
         return Record("", line, prompt_tokens=len(ids_of(prompt_side(inputs))))
 

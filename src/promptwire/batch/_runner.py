@@ -37,11 +37,18 @@ class Job:
     max_length: int | None = None
     truncate: Side | None = None
     skip_lines: Collection[int] = ()
+    leaves_room: bool = False
+    """`max_length` is the whole context, so the bridge cuts further, to make room for the reply."""
 
     def __post_init__(self) -> None:
         CallReader(Limits(), self.params).read("", self.params, self.max_length, self.truncate)
         # A call checks these two only once it has an engine, which can take minutes to start.
         budget_for(1, self.max_length, self.truncate)
+
+    @property
+    def prompt_limit(self) -> int | None:
+        """The `max_length` of each call."""
+        return None if self.leaves_room else self.max_length
 
     def settings(self) -> dict[str, Any]:
         return {

@@ -51,7 +51,7 @@ class BridgeWorker:
         self, line: int, label: dict[str, Any], prompt: Request, params: SamplingParams, job: Job
     ) -> Record:
         result = await self.bridge.complete(
-            prompt, params, max_length=job.max_length, truncate=job.truncate
+            prompt, params, max_length=job.prompt_limit, truncate=job.truncate
         )
         return result_record(line, label, result)
 
@@ -61,7 +61,7 @@ class BridgeWorker:
             await self.bridge.check([0], SamplingParams())
         except InputError:
             return  # The model takes no prompt of ids alone, so this one would prove nothing.
-        await self.bridge.check([0], job.params, max_length=job.max_length, truncate=job.truncate)
+        await self.bridge.check([0], job.params, max_length=job.prompt_limit, truncate=job.truncate)
 
 
 def is_missing_library(error: Exception) -> bool:

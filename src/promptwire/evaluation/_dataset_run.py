@@ -48,11 +48,13 @@ async def run_dataset(
     progress: bool | str,
 ) -> BatchSummary:
     """The caller holds the folder's lock."""
-    params = config.settings.params
+    params, model = config.settings.params, worker.bridge.preprocessor.model
+    max_length = config.truncate_to and min(config.truncate_to, model.max_model_len)
     job = Job(
         params.replace(max_tokens=max_tokens, min_tokens=min(params.min_tokens, max_tokens)),
-        max_length=_max_length(config.truncate_to, worker.bridge),
-        truncate="right" if config.truncate_to else None,
+        max_length=max_length,
+        truncate="right" if max_length else None,
+        leaves_room=_fills_context(max_length or 0, worker.bridge),
     )
     prompts, results, generated = _files(folder, dataset.name)
     lines = _lines(config, dataset, worker.bridge.preprocessor)
@@ -62,15 +64,10 @@ async def run_dataset(
     return summary
 
 
-def _max_length(truncate_to: int | None, bridge: AsyncBridge) -> int | None:
-    """`None` leaves the length to the bridge, which keeps room for the reply."""
-    if truncate_to is None:
-        return None
+def _fills_context(length: int, bridge: AsyncBridge) -> bool:
     model = bridge.preprocessor.model
-    if model.is_encoder_decoder:
-        return min(truncate_to, model.max_model_len)
     context = min(model.max_model_len, bridge.capabilities.max_model_len or model.max_model_len)
-    return truncate_to if truncate_to < context else None
+    return length >= context and not model.is_encoder_decoder
 
 
 def forget_dataset(folder: Path, name: str) -> None:

@@ -136,6 +136,9 @@ def test_truncation_to_the_whole_context_leaves_room_for_the_reply(evaluate):
     (sample,) = evaluate([{"prompt": "word " * 300}], engine, **settings)
     assert "generation_error" not in sample
     assert (len(echo(engine.requests[0])), engine.requests[0].max_tokens) == (200 - 64, 64)
+    # A run resumes only with the settings that it stored.
+    (stored,) = Path().rglob("*.resume.json")
+    assert load(stored)["settings"]["max_length"] == 200
 
 
 def test_max_new_tokens_caps_a_datasets_length_with_a_note(evaluate):
