@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Callable, Iterator
 from itertools import islice
+from typing import TypeVar
 
 from promptwire.preprocess._cuts import CutFinder
 from promptwire.preprocess._encoders import Encoder
@@ -11,29 +12,34 @@ PIECE_CHARS = 2**15
 _PIECES_AT_ONCE = 8
 _OVERLAP_IDS = 32
 
+Ids = TypeVar("Ids", list[int], "array[int]")
 Encode = Callable[[str], list[int]]
 Decode = Callable[[list[int]], str]
 
 
 def encode_in_pieces(
     text: str,
+    ids: Ids,
     encoder: Encoder,
     cuts: CutFinder,
     encode_stretch: "Callable[[str], array[int] | None]",
     size: int = PIECE_CHARS,
-) -> "array[int]":
-    """The ids that `encoder` gives for the whole text.
+) -> Ids:
+    """`ids`, extended by those that `encoder` gives for the whole text.
 
     A long stretch with no clean cut goes to `encode_stretch`, or failing that is tokenized whole.
     """
     pieces = _pieces(text, cuts, size)
-    ids = array("I")
     while batch := list(islice(pieces, _PIECES_AT_ONCE)):
-        if max(map(len, batch)) <= 4 * size:
+        if max(map(len, batch)) > 4 * size:
+            for piece in batch:
+                ids += encode_stretch(piece) or encoder.encode_joined([piece])
+        elif isinstance(ids, list):
+            # fastokens' lists share one object for each id, where an array would make new ones.
+            for part in encoder.encode_batch(batch):
+                ids += part
+        else:
             ids += encoder.encode_joined(batch)
-            continue
-        for piece in batch:
-            ids += encode_stretch(piece) or encoder.encode_joined([piece])
     return ids
 
 

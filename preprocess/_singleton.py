@@ -39,7 +39,7 @@ def prepare_singleton(
         embeds: EmbedsInputs = {"type": "embeds", "prompt_embeds": rows}
         return fit(pipeline, with_salt(embeds, prompt.get("cache_salt")), budget, place)
 
-    ids = prompt_ids(pipeline, prompt, place, continuation=continuation)
+    ids = prompt_ids(pipeline, prompt, place, continuation=continuation, room=budget.room)
     if not ids:
         raise no_tokens(place)
     if len(ids) > budget.room and not _has_media(prompt) and "token_type_ids" not in prompt:
@@ -59,6 +59,7 @@ def prompt_ids(
     *,
     add_special_tokens: bool = True,
     continuation: bool = False,
+    room: int = 0,
 ) -> Sequence[int]:
     """The ids that a prompt gives or its text becomes, each with a row in the model's table."""
     if "prompt_token_ids" in prompt:
@@ -67,7 +68,10 @@ def prompt_ids(
         check_token_types(pipeline, prompt.get("token_type_ids"), place)
         return ids
     ids = pipeline.tokenizer.encode_compact(
-        prompt["prompt"], add_special_tokens=add_special_tokens, continuation=continuation
+        prompt["prompt"],
+        add_special_tokens=add_special_tokens,
+        continuation=continuation,
+        room=room,
     )
     check_tokenized(pipeline, ids, place)
     return ids

@@ -4,21 +4,21 @@ import json
 from array import array
 from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from promptwire.inputs._errors import InputError
 from promptwire.preprocess._backend import private_copy
 from promptwire.preprocess._cuts import CutFinder
 from promptwire.preprocess._encoders import choose_encoder
-from promptwire.preprocess._long_text import PIECE_CHARS, encode_in_pieces, encode_in_windows
+from promptwire.preprocess._long_text import PIECE_CHARS, Ids, encode_in_pieces, encode_in_windows
 from promptwire.preprocess._shared_prefix import SHARED_CHARS, encode_sharing_prefixes
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 LONG_TEXT_CHARS = 4 * PIECE_CHARS
-
-_Ids = TypeVar("_Ids", list[int], "array[int]")
+# Hardly any text has more characters than this for each of its tokens.
+_CHARS_PER_TOKEN = 8
 
 # One of these goes before a continuation, to take the space that a tokenizer puts before a text.
 _ANCHORS = ("\n", "\ue000", "§", "=", "0", ".")
@@ -53,7 +53,7 @@ class TextTokenizer:
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The text's ids. A text that starts with the BOS token does not get a second one."""
         if len(text) > LONG_TEXT_CHARS:
-            ids = self._encode_long(text).tolist()
+            ids = self._encode_long(text, list[int]())
         else:
             ids = self._encoder.encode(text)
         return self._add_special_tokens(ids) if add_special_tokens else ids
@@ -79,18 +79,26 @@ class TextTokenizer:
         return as_list(self.encode_compact(text, continuation=True))
 
     def encode_compact(
-        self, text: str, *, add_special_tokens: bool = True, continuation: bool = False
+        self,
+        text: str,
+        *,
+        add_special_tokens: bool = True,
+        continuation: bool = False,
+        room: int = 0,
     ) -> Sequence[int]:
-        """As `encode` or `encode_continuation`, but a long text's ids stay in an array."""
+        """As `encode` or `encode_continuation`, but a long text's ids stay in an array.
+
+        A text that may fit in `room` tokens gets a list all the same, as it will need one.
+        """
         if continuation:
             for anchor, anchor_ids in self._anchors:
-                ids = self.encode_compact(anchor + text, add_special_tokens=False)
+                ids = self.encode_compact(anchor + text, add_special_tokens=False, room=room)
                 if list(ids[: len(anchor_ids)]) == anchor_ids:
                     return ids[len(anchor_ids) :]
             add_special_tokens = False
-        if len(text) <= LONG_TEXT_CHARS:
+        if len(text) <= max(LONG_TEXT_CHARS, _CHARS_PER_TOKEN * room):
             return self.encode(text, add_special_tokens=add_special_tokens)
-        packed = self._encode_long(text)
+        packed = self._encode_long(text, array("I"))
         return self._add_special_tokens(packed) if add_special_tokens else packed
 
     def encode_pair(self, first: str, second: str) -> tuple[list[int], list[int] | None]:
@@ -117,8 +125,8 @@ class TextTokenizer:
 
         return blake3(json.dumps(sorted(self._own.get_vocab().items())).encode()).hexdigest(16)
 
-    def _encode_long(self, text: str) -> "array[int]":
-        return encode_in_pieces(text, self._encoder, self._cuts, self._encode_stretch)
+    def _encode_long(self, text: str, ids: Ids) -> Ids:
+        return encode_in_pieces(text, ids, self._encoder, self._cuts, self._encode_stretch)
 
     def _encode_stretch(self, text: str) -> "array[int] | None":
         if self._kind != "BPE":
@@ -126,7 +134,7 @@ class TextTokenizer:
         decode = partial(self.decode, skip_special_tokens=False)
         return encode_in_windows(text, self._encoder.encode, self.encode_continuation, decode)
 
-    def _add_special_tokens(self, ids: _Ids) -> _Ids:
+    def _add_special_tokens(self, ids: Ids) -> Ids:
         has_bos = len(ids) > 0 and ids[0] == self._added_bos
         if has_bos:
             del ids[0]

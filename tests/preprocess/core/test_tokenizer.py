@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from array import array
 from functools import partial
 
 import pytest
@@ -36,8 +37,23 @@ def test_ids_without_special_tokens_equal_the_reference(tokenizer, text):
 @fewer
 @given(text=long_texts(), size=st.integers(20, 400))
 def test_a_text_in_pieces_has_the_ids_of_the_whole(tokenizer, text, size):
-    ids = encode_in_pieces(text, tokenizer._encoder, tokenizer._cuts, lambda _: None, size)
-    assert ids.tolist() == plain(tokenizer, text)
+    expected = plain(tokenizer, text)
+    for ids in ([], array("I")):
+        encode_in_pieces(text, ids, tokenizer._encoder, tokenizer._cuts, lambda _: None, size)
+        assert list(ids) == expected
+
+
+@pytest.mark.parametrize("family", ["smollm", "llama2"])
+@pytest.mark.parametrize("continuation", [False, True])
+def test_a_long_text_has_the_same_ids_whether_or_not_it_may_fit(tokenizer_of, family, continuation):
+    tokenizer, text = tokenizer_of(family), " " + (PROSE * 9)[:140_000]
+    packed, listed = (
+        tokenizer.encode_compact(text, continuation=continuation, room=room) for room in (9, 10**6)
+    )
+    assert (type(packed), type(listed)) == (array, list)
+    assert list(packed) == listed
+    if not continuation:
+        assert listed == tokenizer.reference.encode(text, verbose=False)
 
 
 @pytest.mark.parametrize("family", ["smollm", "whisper", "llama2", "llama2-legacy", "llama3"])
