@@ -13,6 +13,7 @@ from promptwire.batch._source import FilePath
 from promptwire.batch._worker import BridgeWorker
 from promptwire.engine_bridge import AsyncBridge, Bridge
 from promptwire.inputs import InputError, SamplingParams
+from promptwire.inputs._keywords import checks_keywords
 from promptwire.inputs._values import check_bool, check_ids, check_int, check_keys, describe
 from promptwire.preprocess import InputPreprocessor
 from promptwire.preprocess._truncation import Side
@@ -89,6 +90,7 @@ async def run_batch_async(
     )
 
 
+@checks_keywords
 def check_batch(
     preprocessor: InputPreprocessor,
     input: FilePath,

@@ -23,6 +23,7 @@ from promptwire.evaluation._datasets import find_datasets, read_dataset
 from promptwire.evaluation._opening import Choices, locate_model, open_bridge
 from promptwire.evaluation._run_record import RunRecord
 from promptwire.inputs import InputError
+from promptwire.inputs._keywords import checks_keywords
 from promptwire.inputs._values import check_int
 
 _log = logging.getLogger("promptwire")
@@ -40,6 +41,7 @@ class EvaluationSummary:
         return sum(summary.failed for summary in self.datasets.values())
 
 
+@checks_keywords
 def run_evaluation(
     config: str | os.PathLike[str],
     *,
