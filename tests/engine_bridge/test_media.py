@@ -166,7 +166,7 @@ def test_a_turn_cannot_sample_an_id_that_only_an_expansion_holds():
     with Bridge(family("gemma3"), engine=ScriptedEngine([[token]])) as bridge:
         session = bridge.session()
         with pytest.raises(EngineError, match="<image_soft_token>"):
-            session.complete(ask("image", noise_image(), "What is it?"))
+            session.complete(ask("image", noise_image(), "What?") | {"mm_processor_kwargs": None})
 
 
 def test_a_reply_outside_a_session_may_hold_a_placeholder():
