@@ -13,6 +13,7 @@ from promptwire.engine_bridge._chunks import TurnCalls, is_chunks
 from promptwire.engine_bridge._encoding import embed, read_embed, read_pairs, score
 from promptwire.engine_bridge._language import with_language
 from promptwire.engine_bridge._launcher import Launcher
+from promptwire.engine_bridge._off_loop import off_loop
 from promptwire.engine_bridge._options import BridgeOptions, Model
 from promptwire.engine_bridge._protocol import Capabilities
 from promptwire.engine_bridge._results import Delta, Result
@@ -225,7 +226,7 @@ class AsyncBridge:
 
     async def _preprocess(self, read: Callable[[], Call]) -> ProcessorInputs:
         call = read()
-        prepared = await asyncio.to_thread(
+        prepared = await off_loop(
             lambda: self._launcher.pipeline().prepare(
                 call.prompt, max_length=call.max_length, truncate=call.truncate
             )

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from promptwire.engine_bridge._call import Call
 from promptwire.engine_bridge._language import with_language
+from promptwire.engine_bridge._off_loop import off_loop
 from promptwire.engine_bridge._plan import Plan, Planner
 from promptwire.engine_bridge._protocol import Engine, SessionEngine
 from promptwire.engine_bridge._reply import join_deltas
@@ -52,7 +53,7 @@ class Runtime:
             with self.pipeline.undoing():
                 return function()
 
-        return await asyncio.to_thread(run)
+        return await off_loop(run)
 
     def plan(self, call: Call) -> Plan:
         self._check_generates()

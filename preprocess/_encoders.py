@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 from array import array
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -86,9 +87,14 @@ class FastokensEncoder:
     def __init__(self, fast: Any, fallback: Encoder) -> None:
         self._fast = fast
         self._fallback = fallback
+        self._thread = threading.local()
 
     def encode(self, text: str) -> list[int]:
         try:
+            if not hasattr(self._thread, "is_warm"):
+                # A thread's first call builds a cache. Only a batch call releases the GIL for that.
+                self._thread.is_warm = True
+                self._fast.encode_batch(["warm up"])
             ids: list[int] = self._fast.encode(text).ids
         except BaseException as error:
             _raise_if_interrupt(error)
