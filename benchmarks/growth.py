@@ -1,6 +1,7 @@
 """Time and memory at ten times each size, against how much more work that is."""
 
 import functools
+import gc
 import statistics
 import tempfile
 import time
@@ -36,8 +37,8 @@ def run(repeats: int, seed: int) -> Iterator[Row]:
     with Worker() as worker:
         for name, workload, model, work in _CASES:
             small, large = (
-                worker.call("growth.measure", workload, model, [seed, name], scale, count)
-                for scale, count in ((1, min(repeats, 5)), (10, min(repeats, 3)))
+                worker.call("growth.measure", workload, model, [seed, name], scale, min(repeats, 5))
+                for scale in (1, 10)
             )
             for what, unit in (("time", "ms"), ("memory", "MB")):
                 figures = {"1x": small[what], "10x": large[what]}
@@ -59,6 +60,8 @@ def measure(workload: str, model: str, seed: object, scale: int, repeats: int) -
     times = []
     for repeat in range(repeats):
         run = prepare(repeat)
+        # A full collection costs the same at any size, and falls on whichever run is next.
+        gc.collect()
         start = time.perf_counter()
         results = run()
         times.append(time.perf_counter() - start)

@@ -23,13 +23,13 @@ _CASES = {
 def run(repeats: int, seed: int) -> Iterator[Row]:
     with Worker() as worker:
         for case, name in _CASES.items():
-            stalls = worker.call("stall.measure", case, min(repeats, 5), seed)
-            figures = {"median of the repeats": statistics.median(stalls)}
+            first, *stalls = worker.call("stall.measure", case, repeats, seed)
+            figures = {"median of the repeats": statistics.median(stalls), "the warm-up": first}
             yield Row("stall", name, max(stalls), "ms", None, 20, figures, samples={US: stalls})
 
 
 def measure(case: str, repeats: int, seed: int) -> list[float]:
-    """The longest stall of each repeat, in milliseconds."""
+    """The longest stall of a warm-up and of each repeat, in milliseconds."""
     from promptwire import AsyncBridge
     from promptwire.testing import ScriptedEngine
 
@@ -38,7 +38,7 @@ def measure(case: str, repeats: int, seed: int) -> list[float]:
     async def main() -> list[float]:
         async with AsyncBridge(pre, engine=ScriptedEngine("")) as bridge:
             batches = (_prompts(case, Corpus([seed, repeat])) for repeat in range(repeats + 1))
-            return [await _longest_stall(bridge, prompts) for prompts in batches][1:]
+            return [await _longest_stall(bridge, prompts) for prompts in batches]
 
     return asyncio.run(main())
 
