@@ -90,6 +90,11 @@ class FastokensEncoder:
         self._thread = threading.local()
 
     def encode(self, text: str) -> list[int]:
+        ids = self.try_encode(text)
+        return self._fallback.encode(text) if ids is None else ids
+
+    def try_encode(self, text: str) -> list[int] | None:
+        """The ids, or `None` where fastokens fails."""
         try:
             if not hasattr(self._thread, "is_warm"):
                 # A thread's first call builds a cache. Only a batch call releases the GIL for that.
@@ -98,7 +103,7 @@ class FastokensEncoder:
             ids: list[int] = self._fast.encode(text).ids
         except BaseException as error:
             _raise_if_interrupt(error)
-            return self._fallback.encode(text)
+            return None
         return ids
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from promptwire.inputs._errors import InputError
 from promptwire.preprocess._backend import private_copy
 from promptwire.preprocess._cuts import CutFinder
-from promptwire.preprocess._encoders import choose_encoder
+from promptwire.preprocess._encoders import FastokensEncoder, choose_encoder
 from promptwire.preprocess._long_text import PIECE_CHARS, Ids, encode_in_pieces, encode_in_windows
 from promptwire.preprocess._shared_prefix import SHARED_CHARS, encode_sharing_prefixes
 
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 LONG_TEXT_CHARS = 4 * PIECE_CHARS
+# fastokens takes at most a quarter of the memory that tokenizers does.
+_FASTOKENS_WHOLE_CHARS = 2**20
 # Hardly any text has more characters than this for each of its tokens.
 _CHARS_PER_TOKEN = 8
 
@@ -53,7 +55,7 @@ class TextTokenizer:
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The text's ids. A text that starts with the BOS token does not get a second one."""
         if len(text) > LONG_TEXT_CHARS:
-            ids = self._encode_long(text, list[int]())
+            ids = self._encode_whole(text) or self._encode_long(text, list[int]())
         else:
             ids = self._encoder.encode(text)
         return self._add_special_tokens(ids) if add_special_tokens else ids
@@ -124,6 +126,12 @@ class TextTokenizer:
         from blake3 import blake3
 
         return blake3(json.dumps(sorted(self._own.get_vocab().items())).encode()).hexdigest(16)
+
+    def _encode_whole(self, text: str) -> list[int] | None:
+        """A long text's ids in one call, if that takes little memory."""
+        if isinstance(self._encoder, FastokensEncoder) and len(text) <= _FASTOKENS_WHOLE_CHARS:
+            return self._encoder.try_encode(text)
+        return None
 
     def _encode_long(self, text: str, ids: Ids) -> Ids:
         return encode_in_pieces(text, ids, self._encoder, self._cuts, self._encode_stretch)

@@ -77,8 +77,10 @@ def test_a_huge_text_with_no_words_is_never_tokenized_whole(
     text = part * (LONG_TEXT_CHARS // len(part) + 7)
     with monkeypatch.context() as patch:
         patch.delattr(type(tokenizer._encoder), "encode_joined")
-        ids = tokenizer.encode(text, add_special_tokens=False)
-    assert ids == plain(tokenizer, text)
+        ids = tokenizer.encode_compact(text, add_special_tokens=False)
+    assert (
+        ids.tolist() == tokenizer.encode(text, add_special_tokens=False) == plain(tokenizer, text)
+    )
 
 
 @fewer
@@ -156,7 +158,8 @@ def test_a_text_that_fastokens_refuses_is_tokenized_by_tokenizers(tokenizer_of):
     tokenizer, texts = tokenizer_of("smollm"), ["fine", "a\x04b", "a\x04b " + (PROSE * 9)[:140_000]]
     assert tokenizer.encode_batch(texts[:2]) == [plain(tokenizer, text) for text in texts[:2]]
     assert len(texts[2]) > LONG_TEXT_CHARS
-    assert tokenizer.encode(texts[2]) == plain(tokenizer, texts[2])
+    packed = tokenizer.encode_compact(texts[2])
+    assert tokenizer.encode(texts[2]) == packed.tolist() == plain(tokenizer, texts[2])
 
 
 def test_a_tokenizer_with_steps_of_its_own_in_python_is_followed():
