@@ -17,6 +17,7 @@ from benchmarks.worker import Worker
 TOLERANCE = 1.25
 """How far the cost of a unit of work may rise and still count as level, given the noise."""
 
+_SCALES = (1, 10)
 _LONG_CONTEXT = "SmolLM2 with room for a million tokens"
 # The name, workload and model, and how many times the work is at ten times the size.
 _CASES = (
@@ -36,10 +37,7 @@ _CASES = (
 def run(repeats: int, seed: int) -> Iterator[Row]:
     with Worker() as worker:
         for name, workload, model, work in _CASES:
-            small, large = (
-                worker.call("growth.measure", workload, model, [seed, name], scale, min(repeats, 5))
-                for scale in (1, 10)
-            )
+            small, large = worker.call("growth.measure", workload, model, [seed, name], repeats)
             for what, unit in (("time", "ms"), ("memory", "MB")):
                 figures = {"1x": small[what], "10x": large[what]}
                 if what == "memory":
@@ -49,29 +47,45 @@ def run(repeats: int, seed: int) -> Iterator[Row]:
                 yield Row("growth", f"{name}, {what}", value, label, None, TOLERANCE, figures, unit)
 
 
-def measure(workload: str, model: str, seed: object, scale: int, repeats: int) -> dict[str, float]:
-    """The median time, the peak of Python's and NumPy's memory, and the process's own peak."""
+def measure(workload: str, model: str, seed: object, repeats: int) -> list[dict[str, float]]:
+    """At each size: the median time, the peak of Python's and NumPy's memory, and the process's."""
     source = _long_context_folder().name if model == _LONG_CONTEXT else model
 
-    def prepare(repeat: int) -> workloads.Run:
+    def prepare(scale: int, repeat: int) -> workloads.Run:
         return workloads.prepare(workload, US, source, [seed, scale, repeat], scale)
 
-    process = peak_growth(prepare(-1))
-    times = []
+    process = {scale: peak_growth(prepare(scale, -1)) for scale in _SCALES}
+    times: dict[int, list[float]] = {scale: [] for scale in _SCALES}
     for repeat in range(repeats):
-        run = prepare(repeat)
-        # A full collection costs the same at any size, and falls on whichever run is next.
-        gc.collect()
-        start = time.perf_counter()
-        results = run()
-        times.append(time.perf_counter() - start)
-        del results
-    run = prepare(repeats)
+        # The sizes take turns, so that a slow minute hits both.
+        for scale in _SCALES:
+            times[scale].append(_milliseconds(prepare(scale, repeat)))
+    return [
+        {
+            "time": statistics.median(times[scale]),
+            "memory": _traced_megabytes(prepare(scale, repeats)),
+            "process": process[scale],
+        }
+        for scale in _SCALES
+    ]
+
+
+def _milliseconds(run: workloads.Run) -> float:
+    # A full collection costs the same at any size, and falls on whichever run is next.
+    gc.collect()
+    start = time.perf_counter()
+    results = run()
+    seconds = time.perf_counter() - start
+    del results
+    return 1000 * seconds
+
+
+def _traced_megabytes(run: workloads.Run) -> float:
     tracemalloc.start()
     run()
-    traced = tracemalloc.get_traced_memory()[1]
+    peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return {"time": 1000 * statistics.median(times), "memory": traced / 1e6, "process": process}
+    return peak / 1e6
 
 
 @functools.cache

@@ -31,7 +31,8 @@ def run(repeats: int, seed: int) -> Iterator[Row]:
         for name, work in _WORK.items():
             output = subprocess.run(
                 [PYTHON, "-c", _SCRIPT.format(work=work)],
-                env=os.environ | ENVIRONMENT,
+                # The warm-up writes our bytecode, as pip wrote the peer's.
+                env=os.environ | ENVIRONMENT | {"PYTHONDONTWRITEBYTECODE": ""},
                 capture_output=True,
                 text=True,
                 check=True,
