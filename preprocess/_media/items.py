@@ -11,6 +11,7 @@ from promptwire.inputs._lazy import is_array, is_image, is_tensor
 from promptwire.inputs._values import at
 from promptwire.preprocess._media.audio import AudioDecoder, is_bare
 from promptwire.preprocess._media.cache import ByteCache
+from promptwire.preprocess._media.cores import a_core
 from promptwire.preprocess._media.counting import TokenCounter
 from promptwire.preprocess._media.identity import Scope, has_content, serialised
 from promptwire.preprocess._media.images import ImageDecoder
@@ -136,11 +137,14 @@ class ItemStore:
         skips = not pixels and item.modality == "image"
         if skips and (ids := self._counter.ids(item.media, scope, item.place)):
             return Processed(ids)
-        processed = self._processor.process(item.modality, [item.media], scope.options, item.place)
-        tensors = {
-            name: shareable(value) if is_tensor(value) else value
-            for name, value in (processed.tensors or {}).items()
-        }
+        with a_core():
+            processed = self._processor.process(
+                item.modality, [item.media], scope.options, item.place
+            )
+            tensors = {
+                name: shareable(value) if is_tensor(value) else value
+                for name, value in (processed.tensors or {}).items()
+            }
         return replace(processed, tensors=tensors)
 
     def _keep(self, item: Item, entry: Entry) -> None:

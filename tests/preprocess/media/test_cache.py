@@ -1,5 +1,7 @@
 import contextlib
 import io
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +15,8 @@ from PIL import Image, PngImagePlugin
 from promptwire import ContextLengthError, InputError
 from promptwire.inputs._validation import checked_prompt
 from promptwire.preprocess._context import Context, extend
+from promptwire.preprocess._media import cores
+from promptwire.preprocess._media.processor import ItemProcessor
 from promptwire.preprocess._pipeline import pipeline_of
 from support.media import noise_image
 from support.media_families import (
@@ -187,6 +191,26 @@ def test_threads_share_one_cache():
         expected = family("llava").preprocess(image_prompt(image))
         assert_same_tensors(result["mm_kwargs"], expected["mm_kwargs"])
     assert sum(counts(pre)) == len(images)
+
+
+def test_no_more_items_are_processed_at_once_than_there_are_cores(monkeypatch):
+    pre, two, running, counted = fresh(), threading.Semaphore(2), set(), []
+    pre.preprocess(image_prompt(A))
+    process = ItemProcessor.process
+
+    def counting(*arguments):
+        running.add(threading.get_ident())
+        time.sleep(0.05)
+        counted.append(len(running))
+        running.remove(threading.get_ident())
+        return process(*arguments)
+
+    monkeypatch.setattr(cores, "_cores_of", lambda process: two)
+    monkeypatch.setattr(ItemProcessor, "process", counting)
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(lambda seed: key(noise_image((20, 20), seed), pre), range(6)))
+    assert len(counted) == 6
+    assert max(counted) <= 2
 
 
 def test_a_uuid_stands_in_for_the_content_under_one_salt_and_one_set_of_options():
