@@ -1,6 +1,7 @@
 """SmolLM2 on real vLLM. The tests share one engine, which the last of them closes."""
 
 import json
+import logging
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from promptwire import EngineError, InputError, SamplingParams, UnsupportedError
 from promptwire.testing.conformance import EngineConformance, save_lora_adapter
+from support.batches import assert_runs_a_file
 from support.models import SMOLLM
 from support.real_vllm import engine_processes, llm_of, still_running, vllm_bridge
 
@@ -47,6 +49,10 @@ def test_it_declares_all_that_a_text_model_can_use(bridge):
 
 def test_options_reach_vllm(bridge):
     assert llm_of(bridge).vllm_config.scheduler_config.max_num_seqs == PLACES
+
+
+def test_a_batch_file_runs(bridge, tmp_path):
+    assert_runs_a_file(bridge, tmp_path)
 
 
 def test_leaving_a_stream_aborts_its_requests(bridge):
@@ -195,7 +201,10 @@ class TestAgainstTheRenderer:
         assert bridge.preprocessor.token_ids({"messages": messages}) == theirs["prompt_token_ids"]
 
 
-def test_closing_fails_the_open_requests_and_leaves_no_process(bridge):
+def test_closing_fails_the_open_requests_and_leaves_no_process_and_no_error(
+    bridge, caplog, monkeypatch
+):
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
     processes = engine_processes()
     assert len(processes) == 1
     idle = bridge.session(pin=True)
@@ -204,5 +213,6 @@ def test_closing_fails_the_open_requests_and_leaves_no_process(bridge):
     next(stream)
     bridge.close()
     assert still_running(processes) == []
+    assert [record for record in caplog.records if record.levelno >= logging.ERROR] == []
     with pytest.raises(EngineError, match="closed"):
         list(stream)

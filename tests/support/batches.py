@@ -18,6 +18,19 @@ def numbered(count):
     return [{"id": i, "prompt": f"row {i}"} for i in range(count)]
 
 
+def assert_runs_a_file(bridge, folder):
+    """A bridge on SmolLM2 answers the good lines of a file, around a bad one."""
+    from promptwire import SamplingParams
+    from promptwire.batch import run_batch
+
+    rows = ["The capital of France is", {"prompt_token_ids": [10**6]}, "The capital of Spain is"]
+    source, output = write_lines(folder / "in.jsonl", rows), folder / "out.jsonl"
+    run_batch(bridge, source, output, SamplingParams(temperature=0, max_tokens=1), progress=False)
+    france, bad, spain = read_lines(output)
+    assert (france["text"], spain["text"]) == (" Paris", " Madrid")
+    assert bad["error"]["type"] == "InputError"
+
+
 def echo(request):
     return request.inputs["prompt_token_ids"]
 

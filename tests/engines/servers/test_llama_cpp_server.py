@@ -6,6 +6,7 @@ import pytest
 
 from promptwire import Bridge, EngineError, SamplingParams
 from promptwire.testing.conformance import EngineConformance
+from support.batches import assert_runs_a_file
 from support.models import GPT2
 
 pytestmark = pytest.mark.engines
@@ -44,6 +45,10 @@ def rows_for(result, raw_logprobs):
 def test_the_length_limit_is_that_of_one_slot(bridge):
     assert bridge.capabilities.name == "llama.cpp server"
     assert bridge.capabilities.max_model_len == 256
+
+
+def test_a_batch_file_runs(bridge, tmp_path):
+    assert_runs_a_file(bridge, tmp_path)
 
 
 def test_a_reply_runs_to_the_very_end_of_the_context(bridge):

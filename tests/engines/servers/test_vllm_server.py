@@ -8,6 +8,7 @@ import pytest
 from promptwire import Bridge, EngineError, InputError, SamplingParams, UnsupportedError
 from promptwire.engine_bridge._http.capabilities import VLLM_SERVER
 from promptwire.testing.conformance import EngineConformance, save_lora_adapter
+from support.batches import assert_runs_a_file
 from support.models import GPT2, SMOLLM
 
 pytestmark = pytest.mark.engines
@@ -105,6 +106,10 @@ def test_a_request_that_the_server_refuses_leaves_it_running(bridge):
     with pytest.raises(UnsupportedError, match="temperature"):
         bridge.complete(PROMPT, GREEDY.replace(temperature=0.001))
     assert "Paris" in (bridge.complete(PROMPT, GREEDY)).text
+
+
+def test_a_batch_file_runs(bridge, tmp_path):
+    assert_runs_a_file(bridge, tmp_path)
 
 
 def test_leaving_early_aborts_the_request(bridge, server):
