@@ -54,8 +54,8 @@ def _bans_and_penalties(
     if request.bad_words_ids:
         yield partial(_ban_words, request.bad_words_ids, start)
     if min_tokens > 0 and params.stop_token_ids:
-        stops = list(params.stop_token_ids)
-        yield hf.MinNewTokensLengthLogitsProcessor(start, min_tokens, stops, device=str(device))
+        stops = torch.tensor(params.stop_token_ids, device=device)
+        yield partial(_hold_back, stops, start + min_tokens)
     if (reward := extra.get("encoder_repetition_penalty", 1)) != 1:
         source = _source_ids(request, device).expand(extra.get("num_beams", 1), -1)
         yield hf.EncoderRepetitionPenaltyLogitsProcessor(reward, source)
@@ -129,6 +129,11 @@ def _ban_words(words: Sequence[tuple[int, ...]], start: int, ids: Tensor, scores
     for row, reply in enumerate(recent):
         scores[row, banned_next(words, reply)] = -math.inf
     return scores
+
+
+def _hold_back(stops: Tensor, length: int, ids: Tensor, scores: Tensor) -> Tensor:
+    """transformers' processor would search the whole vocabulary for them, for each row and step."""
+    return scores.index_fill_(1, stops, -math.inf) if ids.shape[1] < length else scores
 
 
 def _penalise_reply(

@@ -15,8 +15,10 @@ from promptwire.engine_bridge._transformers._scheduler import Scheduler
 Task: TypeAlias = Callable[[], None]
 
 # An idle worker waits while requests keep arriving, so that a burst of them starts as one batch.
-_BURST_GAP = 0.002
-_BURST_LIMIT = 0.03
+# A lone request waits only the first gap; the second covers a switch or two of the GIL.
+_FIRST_GAP = 0.002
+_BURST_GAP = 0.012
+_BURST_LIMIT = 0.05
 
 
 class Worker:
@@ -94,5 +96,6 @@ class Worker:
         limit = time.monotonic() + _BURST_LIMIT
         with contextlib.suppress(queue.Empty):
             while time.monotonic() < limit:
-                tasks.append(self._tasks.get(timeout=_BURST_GAP))
+                gap = _FIRST_GAP if len(tasks) == 1 else _BURST_GAP
+                tasks.append(self._tasks.get(timeout=gap))
         return tasks
