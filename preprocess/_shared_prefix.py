@@ -33,7 +33,8 @@ def encode_sharing_prefixes(texts: list[str], encoder: Encoder, cuts: CutFinder)
     batch = encoder.encode_batch(rests)
     for prefix_ids, group in shared:
         for index in group:
-            batch[index] = prefix_ids + batch[index]
+            # In place: a new list would be walked, id by id, at the collector's next pass.
+            batch[index][:0] = prefix_ids
     return batch
 
 
