@@ -21,7 +21,6 @@ Generate = Callable[[list[str]], Awaitable[list[list[int]]]]
 
 
 def run_embedded(repeats: int, seed: int) -> Iterator[Row]:
-    repeats = min(repeats, 3)
     with Worker() as worker:
         times = worker.call("engines.embedded_batches", repeats, seed)
         yield speedup("embedded", "Embedded engine, 16 requests of 32 tokens", times, 0.9)
@@ -54,8 +53,7 @@ def embedded_batches(repeats: int, seed: int) -> Times:
         lengths = {"min_new_tokens": _TOKENS, "max_new_tokens": _TOKENS}
         return model.generate(**batch, **lengths, do_sample=False)[:, -_TOKENS:].tolist()
 
-    model.generate(**tokenizer(["Warm up"], return_tensors="pt"), max_new_tokens=2)
-    return runner.run(_race({US: _through(bridge), "generate": generate}, range(repeats), seed))
+    return runner.run(_race({US: _through(bridge), "generate": generate}, repeats, seed))
 
 
 def embedded_turns(repeats: int, seed: int) -> Times:
@@ -112,9 +110,7 @@ def vllm(repeats: int, seed: int) -> Times:
             async def bare(texts: list[str]) -> list[list[int]]:
                 return await asyncio.gather(*map(one, texts))
 
-            return await _race(
-                {US: _through(bridge), "bare AsyncLLM": bare}, range(-1, repeats), seed
-            )
+            return await _race({US: _through(bridge), "bare AsyncLLM": bare}, repeats, seed)
 
     return asyncio.run(main())
 
@@ -139,11 +135,11 @@ def _through(bridge: Any) -> Generate:
     return generate
 
 
-async def _race(contenders: dict[str, Generate], repeats: range, seed: int) -> Times:
-    """A repeat below zero is a warm-up."""
+async def _race(contenders: dict[str, Generate], repeats: int, seed: int) -> Times:
+    """The first round is a warm-up."""
     times: Times = {name: [] for name in contenders}
     names = list(contenders)
-    for repeat in repeats:
+    for repeat in range(-1, repeats):
         texts = Corpus([seed, repeat]).texts(_REQUESTS, 24)
         names.reverse()
         replies = []

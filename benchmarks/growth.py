@@ -42,6 +42,8 @@ def run(repeats: int, seed: int) -> Iterator[Row]:
                 figures = {"1x": small[what], "10x": large[what]}
                 if what == "memory":
                     figures["10x, whole process"] = large["process"]
+                else:
+                    figures |= {"1x, collector": small["gc"], "10x, collector": large["gc"]}
                 value = large[what] / small[what] / work
                 label = f"x the {what} per unit of work"
                 yield Row("growth", f"{name}, {what}", value, label, None, TOLERANCE, figures, unit)
@@ -55,14 +57,15 @@ def measure(workload: str, model: str, seed: object, repeats: int) -> list[dict[
         return workloads.prepare(workload, US, source, [seed, scale, repeat], scale)
 
     process = {scale: peak_growth(prepare(scale, -1)) for scale in _SCALES}
-    times: dict[int, list[float]] = {scale: [] for scale in _SCALES}
+    times: dict[int, list[tuple[float, float]]] = {scale: [] for scale in _SCALES}
     for repeat in range(repeats):
         # The sizes take turns, so that a slow minute hits both.
         for scale in _SCALES:
             times[scale].append(_milliseconds(prepare(scale, repeat)))
     return [
         {
-            "time": statistics.median(times[scale]),
+            "time": statistics.median(whole for whole, _ in times[scale]),
+            "gc": statistics.median(collecting for _, collecting in times[scale]),
             "memory": _traced_megabytes(prepare(scale, repeats)),
             "process": process[scale],
         }
@@ -70,14 +73,18 @@ def measure(workload: str, model: str, seed: object, repeats: int) -> list[dict[
     ]
 
 
-def _milliseconds(run: workloads.Run) -> float:
+def _milliseconds(run: workloads.Run) -> tuple[float, float]:
+    """The whole time, and the part of it that Python's garbage collector took."""
     # A full collection costs the same at any size, and falls on whichever run is next.
     gc.collect()
+    marks: list[float] = []
+    gc.callbacks.append(lambda phase, info: marks.append(time.perf_counter()))
     start = time.perf_counter()
     results = run()
     seconds = time.perf_counter() - start
+    gc.callbacks.pop()
     del results
-    return 1000 * seconds
+    return 1000 * seconds, 1000 * (sum(marks[1::2]) - sum(marks[::2]))
 
 
 def _traced_megabytes(run: workloads.Run) -> float:
