@@ -79,8 +79,7 @@ class MediaPipeline:
     @property
     def reserved_ids(self) -> frozenset[int]:
         """The placeholders, and the ids that only their expansions hold."""
-        expander = self._load_if_possible()
-        return frozenset(expander.processor.media_ids if expander else self._fallback_ids())
+        return frozenset(self._require("the session").processor.media_ids)
 
     def spelling(self, modality: str) -> str:
         """The text that stands for one item. It is empty for audio that an encoder takes."""

@@ -143,21 +143,21 @@ async def test_a_chunk_that_is_no_streaming_input_is_named(pre):
                 pass
 
 
+async def one_turn(closed):
+    try:
+        yield StreamingInput([51])
+    finally:
+        closed.append(True)
+
+
 @pytest.mark.parametrize("how", ["close", "cancel", "fail"])
 async def test_a_turn_that_ends_early_is_aborted_closes_the_generator_and_leaves_no_trace(pre, how):
     closed = []
-
-    async def turns():
-        try:
-            yield StreamingInput([51])
-        finally:
-            closed.append(True)
-
     second = ScriptedReply([70, 71], fail_after=1) if how == "fail" else STALL
     async with scripted(pre, [[70], second, [72]]) as (bridge, engine):
         session = bridge.session()
         await session.complete([50])
-        before, chunks = record(session), turns()
+        before, chunks = record(session), one_turn(closed)
         stream = session.generate(chunks)
         await anext(stream)
         if how == "close":
@@ -174,15 +174,8 @@ async def test_a_turn_that_ends_early_is_aborted_closes_the_generator_and_leaves
 
 async def test_an_engine_that_dies_in_a_turn_gives_an_error_and_closes_the_generator(pre):
     closed = []
-
-    async def turns():
-        try:
-            yield StreamingInput([51])
-        finally:
-            closed.append(True)
-
     async with scripted(pre, [STALL]) as (bridge, engine):
-        stream = bridge.generate(turns())
+        stream = bridge.generate(one_turn(closed))
         await anext(stream)
         engine.kill()
         with pytest.raises(EngineError, match="has died"):

@@ -11,6 +11,7 @@ from promptwire.batch._records import BatchSummary
 from promptwire.batch._runner import Job, run
 from promptwire.batch._worker import BridgeWorker
 from promptwire.engine_bridge import AsyncBridge
+from promptwire.engine_bridge._plan import Planner
 from promptwire.evaluation._config import Config
 from promptwire.evaluation._datasets import Dataset
 from promptwire.inputs import InputError
@@ -65,9 +66,9 @@ async def run_dataset(
 
 
 def _fills_context(length: int, bridge: AsyncBridge) -> bool:
-    model = bridge.preprocessor.model
-    context = min(model.max_model_len, bridge.capabilities.max_model_len or model.max_model_len)
-    return length >= context and not model.is_encoder_decoder
+    pipeline = pipeline_of(bridge.preprocessor)
+    context = Planner(pipeline, bridge.capabilities).context_limit
+    return length >= context and not pipeline.model.is_encoder_decoder
 
 
 def forget_dataset(folder: Path, name: str) -> None:
