@@ -45,9 +45,9 @@ def chat(contender: Any, corpus: Corpus, scale: int) -> Run:
 
 def session(contender: Any, corpus: Corpus, scale: int) -> Run:
     """The same chat, by the calls that a bridge's session makes. The replies arrive as ids."""
-    from promptwire.inputs._input_checks import checked_request
-    from promptwire.preprocess._context import Context, append_reply, extend
-    from promptwire.preprocess._pipeline import pipeline_of
+    from promptwire.inputs._checks.processed import checked_request
+    from promptwire.preprocess import pipeline_of
+    from promptwire.preprocess._prepare.context import Context, append_reply, extend
 
     messages = _messages(corpus, 50 * scale)
     pipeline, tokenizer = pipeline_of(contender.pre), contender.pre.tokenizer

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeAlias, runtime_checkable
 
 from promptwire.inputs import ProcessorInputs, SamplingParams, TokenInputs
-from promptwire.inputs._lazy import Tensor
+from promptwire.inputs._system import Tensor
 
 FinishReason: TypeAlias = Literal["stop", "length"]
 

@@ -1,5 +1,6 @@
 """The types: prompts, processed inputs, sampling parameters and errors, with their checks."""
 
+from promptwire.inputs._checks import embeds_inputs, token_inputs, validate_prompt
 from promptwire.inputs._errors import (
     ContextLengthError,
     EngineError,
@@ -7,9 +8,10 @@ from promptwire.inputs._errors import (
     PromptwireError,
     UnsupportedError,
 )
-from promptwire.inputs._input_checks import embeds_inputs, token_inputs
 from promptwire.inputs._json import from_json, json_schema, to_json
+from promptwire.inputs._limits import DEFAULT_LIMITS as DEFAULT_LIMITS
 from promptwire.inputs._limits import Limits
+from promptwire.inputs._processed import EMBEDDING_ID as EMBEDDING_ID
 from promptwire.inputs._processed import (
     DecoderInputs,
     DecoderOnlyInputs,
@@ -23,6 +25,10 @@ from promptwire.inputs._processed import (
     SingletonInputs,
     TokenInputs,
 )
+from promptwire.inputs._processed import decoder_side as decoder_side
+from promptwire.inputs._processed import ids_of as ids_of
+from promptwire.inputs._processed import prompt_side as prompt_side
+from promptwire.inputs._processed import unexpanded_ids_of as unexpanded_ids_of
 from promptwire.inputs._prompts import (
     ChatPrompt,
     DataPrompt,
@@ -41,8 +47,10 @@ from promptwire.inputs._prompts import (
     TextPrompt,
     TokensPrompt,
 )
+from promptwire.inputs._prompts import TokenIds as TokenIds
+from promptwire.inputs._sampling import MAX_SEED as MAX_SEED
 from promptwire.inputs._sampling import SamplingParams, StructuredOutputs
-from promptwire.inputs._validation import validate_prompt
+from promptwire.inputs._sampling import changed_fields as changed_fields
 
 __all__ = [
     "ChatPrompt",

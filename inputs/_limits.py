@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from promptwire.inputs._errors import InputError
-from promptwire.inputs._keywords import checks_keywords
+from promptwire.inputs._keys import checks_keywords
 
 
 @checks_keywords

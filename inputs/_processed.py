@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, NotRequired, TypeAlias, final
 
 from typing_extensions import TypedDict
 
-from promptwire.inputs._lazy import Tensor
+from promptwire.inputs._system import Tensor
 
 EMBEDDING_ID = -1
 """The id of a position that holds an embedding row and no token."""

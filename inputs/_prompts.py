@@ -7,9 +7,9 @@ from typing import Any, NotRequired, TypeAlias, final
 
 from typing_extensions import TypedDict
 
-from promptwire.inputs._keywords import checks_keywords
-from promptwire.inputs._lazy import Array, Image, Integer, Tensor
+from promptwire.inputs._keys import checks_keywords
 from promptwire.inputs._sampling import SamplingParams
+from promptwire.inputs._system import Array, Image, Integer, Tensor
 
 TokenIds: TypeAlias = Sequence[int | Integer] | Array | Tensor
 

@@ -7,20 +7,18 @@ import json as _json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from promptwire.inputs._copying import copy_tree
 from promptwire.inputs._errors import InputError
-from promptwire.inputs._keywords import checks_keywords
+from promptwire.inputs._keys import check_keys, checks_keywords, describe
 from promptwire.inputs._values import (
     check_bool,
     check_float,
     check_ids,
     check_int,
-    check_keys,
     check_list,
     check_mapping,
     check_name,
     check_text,
-    describe,
+    copy_tree,
 )
 
 _K = TypeVar("_K")
@@ -203,13 +201,13 @@ def changed_fields(params: SamplingParams) -> dict[str, Any]:
     return {name: value for name, value in vars(params).items() if value != _DEFAULTS[name]}
 
 
-def _optional_count(value: object, place: str) -> int | None:
-    return None if value is None else check_int(value, place)
+def _optional_count(value: object, path: str) -> int | None:
+    return None if value is None else check_int(value, path)
 
 
-def _strings(value: object, place: str) -> tuple[str, ...]:
-    items = () if value is None else check_list(value, place, "strings")
-    return tuple(check_name(item, f"{place}[{i}]") for i, item in enumerate(items))
+def _strings(value: object, path: str) -> tuple[str, ...]:
+    items = () if value is None else check_list(value, path, "strings")
+    return tuple(check_name(item, f"{path}[{i}]") for i, item in enumerate(items))
 
 
 def _logit_bias(value: object) -> Mapping[int, float]:
@@ -236,17 +234,17 @@ def _structured_outputs(value: object) -> StructuredOutputs | None:
 
 
 def _schema_text(schema: object) -> str:
-    place = "structured_outputs.json"
-    text = check_text(schema, place) if isinstance(schema, str) else None
+    path = "structured_outputs.json"
+    text = check_text(schema, path) if isinstance(schema, str) else None
     try:
-        tree = copy_tree(schema if text is None else _json.loads(text), place)
+        tree = copy_tree(schema if text is None else _json.loads(text), path)
         text = _json.dumps(tree, allow_nan=False)
     except InputError:
         raise
     except (TypeError, ValueError, RecursionError) as error:
-        raise InputError(f"{place} is not JSON: {error}") from None
+        raise InputError(f"{path} is not JSON: {error}") from None
     if not isinstance(tree, dict):
-        raise InputError(f"{place} must be a JSON schema object, not {describe(tree)}")
+        raise InputError(f"{path} must be a JSON schema object, not {describe(tree)}")
     return text
 
 

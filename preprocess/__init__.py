@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from promptwire.preprocess._model import ModelInfo
 from promptwire.preprocess._plugins import IOProcessor
 from promptwire.preprocess._preprocessor import InputPreprocessor
+from promptwire.preprocess._preprocessor import pipeline_of as pipeline_of
 
 if TYPE_CHECKING:
     from promptwire.preprocess._media import MediaCacheStats

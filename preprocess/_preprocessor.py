@@ -5,18 +5,19 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Never
 
-from promptwire.inputs._errors import InputError
-from promptwire.inputs._input_checks import checked_request
-from promptwire.inputs._keywords import checks_keywords
-from promptwire.inputs._limits import DEFAULT_LIMITS, Limits
-from promptwire.inputs._processed import (
+from promptwire.inputs import (
+    DEFAULT_LIMITS,
     EMBEDDING_ID,
+    InputError,
+    Limits,
     ProcessorInputs,
+    Prompt,
+    TokenIds,
     TokenInputs,
     ids_of,
     prompt_side,
 )
-from promptwire.inputs._prompts import Prompt, TokenIds
+from promptwire.inputs._checks import checked_request
 from promptwire.inputs._values import (
     check_bool,
     check_ids,
@@ -24,16 +25,12 @@ from promptwire.inputs._values import (
     check_keys,
     check_name,
     check_vocabulary,
+    checks_keywords,
     describe,
 )
-from promptwire.preprocess._backend import ExactPickle
-from promptwire.preprocess._batch import prepare_batch
-from promptwire.preprocess._loading import load_model
-from promptwire.preprocess._model import ModelInfo
-from promptwire.preprocess._pairs import prepare_pairs
-from promptwire.preprocess._pipeline import Pipeline
-from promptwire.preprocess._tokenizer import TextTokenizer
-from promptwire.preprocess._truncation import Side, budget_for
+from promptwire.preprocess._model import ModelInfo, load_model
+from promptwire.preprocess._prepare import Pipeline, Side, budget_for, prepare_batch, prepare_pairs
+from promptwire.preprocess._tokenize import ExactPickle, TextTokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
@@ -178,7 +175,7 @@ class InputPreprocessor:
         """Just the ids: the encoder's for an encoder-decoder model, and -1 for an embedding row."""
         checked = checked_request(prompt, "", self.limits)
         prepared = self._pipeline.prepare(
-            checked, max_length=max_length, truncate=truncate, pixels=False
+            checked, max_length=max_length, truncate=truncate, with_tensors=False
         )
         return ids_of(prompt_side(prepared.inputs))
 
@@ -219,3 +216,8 @@ class InputPreprocessor:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} for {self.model.name!r}>"
+
+
+def pipeline_of(preprocessor: InputPreprocessor) -> Pipeline:
+    """The parts behind a preprocessor, for the bridge and the command line."""
+    return preprocessor._pipeline

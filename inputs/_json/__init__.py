@@ -1,12 +1,22 @@
-"""The JSON form of prompts, processed inputs and sampling parameters.
+"""The JSON form of prompts, processed inputs and sampling parameters; the only JSON reader."""
 
-`to_json`, `from_json` and `json_schema` are public. The rest is for formats that embed values.
-"""
+from promptwire.inputs._json.decoding import decode, params_from_fields
+from promptwire.inputs._json.document import from_json, is_envelope, open_envelope, to_json
+from promptwire.inputs._json.encoding import encode, encode_params
+from promptwire.inputs._json.schema import json_schema
+from promptwire.inputs._json.text import decode_text, dump, parse
 
-from promptwire.inputs._json._decoding import decode
-from promptwire.inputs._json._document import from_json, to_json
-from promptwire.inputs._json._encoding import encode
-from promptwire.inputs._json._schema import json_schema
-from promptwire.inputs._json._text import dump, parse
-
-__all__ = ["decode", "dump", "encode", "from_json", "json_schema", "parse", "to_json"]
+__all__ = [
+    "decode",
+    "decode_text",
+    "dump",
+    "encode",
+    "encode_params",
+    "from_json",
+    "is_envelope",
+    "json_schema",
+    "open_envelope",
+    "params_from_fields",
+    "parse",
+    "to_json",
+]

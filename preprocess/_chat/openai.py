@@ -4,11 +4,14 @@ import json
 from collections.abc import Mapping
 from typing import Any, cast
 
-from promptwire.inputs._errors import InputError, UnsupportedError
-from promptwire.inputs._json import parse
-from promptwire.inputs._json._decoding import params_from_fields
-from promptwire.inputs._prompts import ChatPrompt
-from promptwire.inputs._sampling import SamplingParams, StructuredOutputs
+from promptwire.inputs import (
+    ChatPrompt,
+    InputError,
+    SamplingParams,
+    StructuredOutputs,
+    UnsupportedError,
+)
+from promptwire.inputs._json import params_from_fields, parse
 from promptwire.inputs._values import (
     check_bool,
     check_int,
@@ -18,7 +21,7 @@ from promptwire.inputs._values import (
     check_name,
     describe,
 )
-from promptwire.preprocess._chat._template import (
+from promptwire.preprocess._chat.template import (
     arguments_as_dict,
     arguments_as_text,
     with_arguments,
@@ -120,17 +123,17 @@ def _read(data: object) -> dict[str, Any]:
     return body
 
 
-def _message(value: object, place: str) -> dict[str, Any]:
-    message = dict(check_mapping(value, place))
+def _message(value: object, path: str) -> dict[str, Any]:
+    message = dict(check_mapping(value, path))
     content = message.get("content")
     for i, part in enumerate(content if isinstance(content, list | tuple) else ()):
         if isinstance(part, Mapping):
-            _refuse_files(part, f"{place}.content[{i}]")
+            _refuse_files(part, f"{path}.content[{i}]")
     # On the wire a call's arguments are JSON text, but templates are written for a dict.
     return with_arguments(message, arguments_as_dict)
 
 
-def _refuse_files(part: Mapping[str, Any], place: str) -> None:
+def _refuse_files(part: Mapping[str, Any], path: str) -> None:
     """A body often comes from someone else, and must not name a file of this machine."""
     for key in ("image_url", "audio_url", "video_url", "image", "audio", "video", "url", "path"):
         source = part.get(key)
@@ -138,7 +141,7 @@ def _refuse_files(part: Mapping[str, Any], place: str) -> None:
         is_url = isinstance(source, str) and source.startswith(("data:", "http://", "https://"))
         if source is not None and not is_url:
             raise InputError(
-                f"{place}.{key} must be a data: or http(s) URL, not {describe(source)}; to read a "
+                f"{path}.{key} must be a data: or http(s) URL, not {describe(source)}; to read a "
                 "file, use a ChatPrompt"
             )
 
@@ -163,17 +166,17 @@ def _apply(body: dict[str, Any], params: SamplingParams) -> SamplingParams:
 
 
 def _response_format(value: object) -> StructuredOutputs | None:
-    place = "data.response_format"
-    form = check_mapping(value, place)
-    kind = check_name(form.get("type"), f"{place}.type")
-    check_keys([kind], ("text", "json_object", "json_schema"), place, noun="type")
-    check_keys(form, ("type", "json_schema") if kind == "json_schema" else ("type",), place)
+    path = "data.response_format"
+    form = check_mapping(value, path)
+    kind = check_name(form.get("type"), f"{path}.type")
+    check_keys([kind], ("text", "json_object", "json_schema"), path, noun="type")
+    check_keys(form, ("type", "json_schema") if kind == "json_schema" else ("type",), path)
     if kind != "json_schema":
         return StructuredOutputs(json={"type": "object"}) if kind == "json_object" else None
-    place += ".json_schema"
-    wrapper = check_mapping(form.get("json_schema"), place)
-    check_keys(wrapper, ("name", "description", "schema", "strict"), place)
-    return StructuredOutputs(json=check_mapping(wrapper.get("schema"), f"{place}.schema"))
+    path += ".json_schema"
+    wrapper = check_mapping(form.get("json_schema"), path)
+    check_keys(wrapper, ("name", "description", "schema", "strict"), path)
+    return StructuredOutputs(json=check_mapping(wrapper.get("schema"), f"{path}.schema"))
 
 
 def _choice(output: Any) -> dict[str, Any]:

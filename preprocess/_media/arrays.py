@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from promptwire.inputs._errors import InputError
-from promptwire.inputs._lazy import Array, Tensor, is_tensor
+from promptwire.inputs import InputError
+from promptwire.inputs._system import Array, Tensor, is_tensor
 
 
-def as_array(value: Array | Tensor, place: str) -> Array:
+def as_array(value: Array | Tensor, path: str) -> Array:
     """A plain array, which may share the value's memory."""
     if not is_tensor(value):
         return np.asarray(value)
@@ -15,4 +15,4 @@ def as_array(value: Array | Tensor, place: str) -> Array:
         narrow = value.is_floating_point() and value.element_size() < 4
         return (value.float() if narrow else value).numpy(force=True)
     except (RuntimeError, TypeError) as error:
-        raise InputError(f"{place} cannot be read: {error}") from error
+        raise InputError(f"{path} cannot be read: {error}") from error

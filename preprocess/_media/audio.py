@@ -8,9 +8,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from promptwire.inputs._errors import InputError
-from promptwire.inputs._extras import needs_extra
-from promptwire.inputs._lazy import Array, is_array, is_tensor
+from promptwire.inputs import InputError
+from promptwire.inputs._system import Array, is_array, is_tensor, needs_extra
 from promptwire.inputs._values import check_float, describe
 from promptwire.preprocess._media.arrays import as_array
 from promptwire.preprocess._media.files import FileReader, is_file
@@ -38,21 +37,21 @@ class AudioDecoder:
     window_seconds: float | None
     """The processor would drop what comes after this."""
 
-    def decode(self, item: object, place: str) -> Clip:
+    def decode(self, item: object, path: str) -> Clip:
         rate: float
         if is_file(item):
-            samples, rate = self._read(self.files.read(item, place), place)
+            samples, rate = self._read(self.files.read(item, path), path)
         else:
-            given, rate = self._split(item, place)
-            samples = self._mix_down(given, rate, place)
+            given, rate = self._split(item, path)
+            samples = self._mix_down(given, rate, path)
         if not len(samples):
-            raise InputError(f"{place} has no samples")
+            raise InputError(f"{path} has no samples")
         peak = float(np.abs(samples).max())
         if not np.isfinite(peak):
-            raise InputError(f"{place} has samples that are NaN or infinite")
+            raise InputError(f"{path} has samples that are NaN or infinite")
         if peak > _MAX_PEAK:
             raise InputError(
-                f"{place} has float samples as large as {peak:g}, but they must be in about "
+                f"{path} has float samples as large as {peak:g}, but they must be in about "
                 "-1..1; scale them, or pass them as int16 or int32"
             )
         if rate != self.rate:
@@ -60,88 +59,88 @@ class AudioDecoder:
                 import soxr
             samples = soxr.resample(samples, rate, self.rate)
             if not len(samples):
-                raise InputError(f"{place} is too short to have a sample at {self.rate} Hz")
+                raise InputError(f"{path} is too short to have a sample at {self.rate} Hz")
         return np.ascontiguousarray(samples), self.rate
 
-    def _split(self, item: object, place: str) -> tuple[object, float]:
+    def _split(self, item: object, path: str) -> tuple[object, float]:
         if is_bare(item):
             return item, self.rate
         if not isinstance(item, list | tuple):
             raise InputError(
-                f"{place} must be (samples, rate), a path, bytes or a data: URL, "
+                f"{path} must be (samples, rate), a path, bytes or a data: URL, "
                 f"not {describe(item)}"
             )
         if isinstance(item[0], numbers.Number):
-            raise InputError(f"{place} is (rate, samples), but must be (samples, rate)")
-        return item[0], check_float(item[1], f"the rate of {place}", *_RATES)
+            raise InputError(f"{path} is (rate, samples), but must be (samples, rate)")
+        return item[0], check_float(item[1], f"the rate of {path}", *_RATES)
 
-    def _mix_down(self, given: object, rate: float, place: str) -> Array:
-        samples = _samples(given, place)
+    def _mix_down(self, given: object, rate: float, path: str) -> Array:
+        samples = _samples(given, path)
         if samples.ndim == 2 and samples.shape[0] < samples.shape[1]:
             samples = samples.T
         if samples.ndim not in (1, 2) or samples.shape[1:] > (_MAX_CHANNELS,):
             raise InputError(
-                f"{place} has shape {samples.shape}, but must have one axis of samples "
+                f"{path} has shape {samples.shape}, but must have one axis of samples "
                 f"and at most one of up to {_MAX_CHANNELS} channels"
             )
         if not samples.size:
-            raise InputError(f"{place} has no samples")
-        self._check_length(len(samples), rate, place)
-        return _mono(_scaled(samples, place))
+            raise InputError(f"{path} has no samples")
+        self._check_length(len(samples), rate, path)
+        return _mono(_scaled(samples, path))
 
-    def _read(self, content: bytes, place: str) -> tuple[Array, float]:
+    def _read(self, content: bytes, path: str) -> tuple[Array, float]:
         with needs_extra("audio", "Reading an audio file"):
             import soundfile
         blocks = [np.zeros(0, np.float32)]
         try:
             with soundfile.SoundFile(io.BytesIO(content)) as file:
-                rate = check_float(file.samplerate, f"the rate of {place}", *_RATES)
+                rate = check_float(file.samplerate, f"the rate of {path}", *_RATES)
                 # A stream that was written without seeking has no length in its header.
                 if file.frames < 2**62:
-                    self._check_length(file.frames, rate, place)
+                    self._check_length(file.frames, rate, path)
                 count, step = 0, max(_BLOCK_SAMPLES // file.channels, 1)
                 while len(block := file.read(step, dtype="float32")):
                     count += len(block)
-                    self._check_length(count, rate, place)
+                    self._check_length(count, rate, path)
                     blocks.append(_mono(block))
         except soundfile.LibsndfileError as error:
             raise InputError(
-                f"{place} cannot be decoded as WAV, FLAC, OGG or MP3 audio: {error.error_string}"
+                f"{path} cannot be decoded as WAV, FLAC, OGG or MP3 audio: {error.error_string}"
             ) from error
         return np.concatenate(blocks), rate
 
-    def _check_length(self, count: int, rate: float, place: str) -> None:
+    def _check_length(self, count: int, rate: float, path: str) -> None:
         seconds, limit = count / rate, self.files.limits.max_audio_seconds
         if self.window_seconds is not None and seconds > self.window_seconds:
             raise InputError(
-                f"{place} is {seconds:g} seconds long, but this model hears "
+                f"{path} is {seconds:g} seconds long, but this model hears "
                 f"{self.window_seconds:g} seconds at a time; split it"
             )
         if seconds > limit:
             raise InputError(
-                f"{place} is {seconds:g} seconds long, but limits.max_audio_seconds is {limit:g}"
+                f"{path} is {seconds:g} seconds long, but limits.max_audio_seconds is {limit:g}"
             )
 
 
-def _samples(given: object, place: str) -> Array:
+def _samples(given: object, path: str) -> Array:
     if is_array(given) or is_tensor(given):
-        return as_array(given, place)
+        return as_array(given, path)
     if not isinstance(given, list | tuple):
-        raise InputError(f"the samples of {place} must be an array, not {describe(given)}")
+        raise InputError(f"the samples of {path} must be an array, not {describe(given)}")
     try:
         return np.asarray(given)
     except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"the samples of {place} do not form an array: {error}") from error
+        raise InputError(f"the samples of {path} do not form an array: {error}") from error
 
 
-def _scaled(samples: Array, place: str) -> Array:
+def _scaled(samples: Array, path: str) -> Array:
     kind, bits = samples.dtype.kind, 8 * samples.dtype.itemsize
     if kind == "f":
         with np.errstate(over="ignore"):
             return samples.astype(np.float32, copy=False)
     if kind not in "iu" or bits > 32:
         raise InputError(
-            f"{place} has {samples.dtype} samples, whose full scale is unknown; "
+            f"{path} has {samples.dtype} samples, whose full scale is unknown; "
             "pass floats in -1..1, int16 or int32"
         )
     scaled: Array = samples.astype(np.float32) / 2.0 ** (bits - 1)

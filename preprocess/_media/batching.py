@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from promptwire.inputs._copying import copy_tree
-from promptwire.inputs._errors import InputError
+from promptwire.inputs import InputError
+from promptwire.inputs._values import copy_tree
 from promptwire.preprocess._media.cache import ByteCache
 from promptwire.preprocess._media.identity import Scope
 from promptwire.preprocess._media.processor import ItemProcessor
@@ -40,11 +40,11 @@ class Batcher:
         media: Sequence[Any],
         parts: Sequence[Mapping[str, Any]],
         scope: Scope,
-        place: str,
+        path: str,
     ) -> dict[str, Any]:
         """New tensors for the items, each of which has its own in `parts`."""
         # Other threads share the cache's own tensors, and even a read may end their sharing.
-        parts = copy_tree(parts, place)
+        parts = copy_tree(parts, path)
         if len(parts) == 1:
             return dict(parts[0])
         layout = self._layout(modality, media[0], scope)
@@ -52,7 +52,7 @@ class Batcher:
             joined = {name: _join([part[name] for part in parts], *layout[name]) for name in layout}
             if all(tensor is not None for tensor in joined.values()):
                 return joined
-        return dict(self._processor.process(modality, media, scope.options, place).tensors or {})
+        return dict(self._processor.process(modality, media, scope.options, path).tensors or {})
 
     def _layout(self, modality: str, example: Any, scope: Scope) -> _Layout:
         key = modality + scope.options_text

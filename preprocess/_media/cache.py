@@ -51,7 +51,7 @@ class ByteCache(Generic[_Value]):
                 self._bytes -= self._entries.popitem(last=False)[1][1]
 
     @contextmanager
-    def undoing(self) -> Iterator[None]:
+    def rollback_on_error(self) -> Iterator[None]:
         """If the block raises, remove the entries that this thread marked as tentative in it."""
         keys: list[str] = []
         outer, self._thread.keys = getattr(self._thread, "keys", None), keys

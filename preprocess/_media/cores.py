@@ -9,7 +9,7 @@ import threading
 from functools import cache
 
 
-def a_core() -> threading.Semaphore:
+def cpu_slot() -> threading.Semaphore:
     """A context manager that waits until a core is free."""
     # A forked child starts afresh, since the threads that held cores do not exist in it.
     return _cores_of(os.getpid())

@@ -7,7 +7,7 @@ from typing import Any
 
 from PIL import Image
 
-from promptwire.inputs._errors import InputError
+from promptwire.inputs import InputError
 from promptwire.preprocess._media.cache import ByteCache
 from promptwire.preprocess._media.identity import Scope
 from promptwire.preprocess._media.options import options_for
@@ -30,7 +30,7 @@ class TokenCounter:
         self._counter: Any = getattr(processor.reference, "_get_num_multimodal_tokens", None)
         self._by_size: ByteCache[tuple[int, ...]] = ByteCache(_MEMORY_BYTES)
 
-    def ids(self, image: Image.Image, scope: Scope, place: str) -> tuple[int, ...] | None:
+    def ids(self, image: Image.Image, scope: Scope, path: str) -> tuple[int, ...] | None:
         """`None` if only the full run can tell."""
         if self._counter is None:
             return None
@@ -40,7 +40,7 @@ class TokenCounter:
             # In transformers 5.19, a counter writes its options into the defaults of its class.
             if not scope.options and self._is_right:
                 ids = self._counted(image.size)
-            ids = ids or self._dry_run(image, scope.options, place)
+            ids = ids or self._dry_run(image, scope.options, path)
             if ids is not None:
                 self._by_size.put(key, ids, 8 * len(ids) + 256)
         return ids
@@ -62,9 +62,9 @@ class TokenCounter:
         return (self._processor.placeholders["image"][1],) * count
 
     def _dry_run(
-        self, image: Image.Image, options: Mapping[str, Any], place: str
+        self, image: Image.Image, options: Mapping[str, Any], path: str
     ) -> tuple[int, ...] | None:
         quick = _NO_PIXEL_WORK | options_for("image", options)
         with suppress(InputError):
-            return self._processor.process("image", [image], quick, place).ids
+            return self._processor.process("image", [image], quick, path).ids
         return None

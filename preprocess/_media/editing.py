@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from promptwire.inputs._errors import ContextLengthError, InputError
-from promptwire.inputs._processed import (
+from promptwire.inputs import (
+    ContextLengthError,
+    InputError,
     MultiModalInputs,
     PlaceholderRange,
     TokenInputs,
@@ -65,7 +66,7 @@ def join(
     expander: Expander,
     first: TokenInputs | MultiModalInputs,
     second: TokenInputs | MultiModalInputs,
-    pixels: bool,
+    with_tensors: bool,
 ) -> MultiModalInputs:
     """`second` after `first`. At least one of them has media."""
     if first["type"] == "token":
@@ -90,13 +91,13 @@ def join(
             tensors = None
         joined["mm_placeholders"] = shifted
 
-    if pixels and tensors is not None:
+    if with_tensors and tensors is not None:
         padding = (0, added) if first["type"] == "multimodal" else (shift, 0)
         joined["mm_kwargs"] = {
             name: torch.nn.functional.pad(value, padding) if is_token_types(name) else value
             for name, value in tensors.items()
         }
-    elif pixels:
+    elif with_tensors:
         joined["mm_kwargs"] = _tensors(expander, joined)
     return joined
 
@@ -135,5 +136,5 @@ def _tensors(expander: Expander, inputs: MultiModalInputs) -> dict[str, Any]:
         ]
         for modality, some in inputs["mm_data"].items()
     }
-    processed = expander.process(items, scope, pixels=True, counts=False)
+    processed = expander.process(items, scope, with_tensors=True, counts=False)
     return expander.tensors(inputs, items, processed, scope, "")

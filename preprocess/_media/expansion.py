@@ -7,9 +7,8 @@ from typing import Any, TypeAlias
 import torch
 from PIL import Image
 
-from promptwire.inputs._errors import InputError, UnsupportedError
-from promptwire.inputs._processed import MultiModalInputs, PlaceholderRange
-from promptwire.inputs._values import at
+from promptwire.inputs import InputError, MultiModalInputs, PlaceholderRange, UnsupportedError
+from promptwire.inputs._values import join_path
 from promptwire.preprocess._media.batching import Batcher
 from promptwire.preprocess._media.cache import ByteCache
 from promptwire.preprocess._media.identity import Scope
@@ -18,7 +17,7 @@ from promptwire.preprocess._media.items import Entry, Item, ItemStore
 from promptwire.preprocess._media.options import GROUPS, SAMPLING_OPTIONS, check_options
 from promptwire.preprocess._media.processor import ItemProcessor, Processed
 from promptwire.preprocess._media.splicing import Splicer
-from promptwire.preprocess._tokenizer import TextTokenizer
+from promptwire.preprocess._tokenize import TextTokenizer
 
 Items: TypeAlias = Mapping[str, Sequence[Item]]
 
@@ -39,13 +38,13 @@ class Expander:
         self.splicer = Splicer(processor, tokenizer)
         self._batcher = Batcher(processor)
 
-    def scope(self, salt: str | None, options: Mapping[str, Any] | None, place: str) -> Scope:
-        where = at(place, "mm_processor_kwargs")
+    def scope(self, salt: str | None, options: Mapping[str, Any] | None, path: str) -> Scope:
+        where = join_path(path, "mm_processor_kwargs")
         options = dict(options or {})
         check_options(options, self.processor.known_options, where)
         return Scope(salt, options, where)
 
-    def slot(self, modality: str, place: str) -> str:
+    def slot(self, modality: str, path: str) -> str:
         """The modality whose placeholder an item takes."""
         placeholders = self.processor.placeholders
         if modality == "video" and "video" not in placeholders and "image" in placeholders:
@@ -55,7 +54,7 @@ class Expander:
             if modality in self.processor.parts:
                 raise UnsupportedError(f"{name} has no placeholder token for {modality} items")
             takes = " and ".join(placeholders) or "no such"
-            raise InputError(f"{place} has {modality} items, but this model takes {takes} items")
+            raise InputError(f"{path} has {modality} items, but this model takes {takes} items")
         if self.processor.parts[modality] is None:
             raise UnsupportedError(
                 "this model's video processor needs torchvision, which is not installed; "
@@ -70,20 +69,20 @@ class Expander:
         uuids: Mapping[str, Sequence[str | None]],
         options: Mapping[str, Any] | None,
         salt: str | None,
-        place: str,
-        pixels: bool,
+        path: str,
+        with_tensors: bool,
     ) -> MultiModalInputs:
-        where = at(place, "multi_modal_data")
+        where = join_path(path, "multi_modal_data")
         slots = {modality: self.slot(modality, where) for modality in data}
         if len(set(slots.values())) < len(slots):
             raise InputError(
                 f"{where} has images and video, but this model has one placeholder for both, so "
                 "their order is unknown; send the frames as images, or use a session"
             )
-        scope = self.scope(salt, options, place)
-        self.check_counts(ids, {slots[name]: (name, len(data[name])) for name in data}, place)
+        scope = self.scope(salt, options, path)
+        self.check_counts(ids, {slots[name]: (name, len(data[name])) for name in data}, path)
         items = {
-            modality: self.store.identify(modality, values, uuids.get(modality), scope, place)
+            modality: self.store.identify(modality, values, uuids.get(modality), scope, path)
             for modality, values in data.items()
         }
         if "video" not in self.processor.placeholders:
@@ -94,20 +93,20 @@ class Expander:
                 videos = items.pop("video")
                 for video in videos:
                     self.store.remember(video, scope)
-                scope = self.scope(salt, kept, place)
+                scope = self.scope(salt, kept, path)
                 ids, items["image"] = self._as_images(ids, videos, scope, where)
             elif len(kept) < len(scope.options):
                 raise InputError(
-                    f"{at(place, 'mm_processor_kwargs')} has options for video, "
+                    f"{join_path(path, 'mm_processor_kwargs')} has options for video, "
                     "but the prompt has no video"
                 )
-        return self.build(ids, items, scope, place, pixels)
+        return self.build(ids, items, scope, path, with_tensors)
 
     def check_counts(
-        self, ids: Sequence[int], given: Mapping[str, tuple[str, int]], place: str
+        self, ids: Sequence[int], given: Mapping[str, tuple[str, int]], path: str
     ) -> None:
         """`given` has, for a placeholder's modality, the kind and number of its items."""
-        subject = place or "the prompt"
+        subject = path or "the prompt"
         counts = Counter(filter(self.processor.media_ids.__contains__, ids))
         for slot, (text, token) in self.processor.placeholders.items():
             kind, count = given.get(slot, (slot, 0))
@@ -121,10 +120,10 @@ class Expander:
             )
 
     def build(
-        self, ids: list[int], items: Items, scope: Scope, place: str, pixels: bool
+        self, ids: list[int], items: Items, scope: Scope, path: str, with_tensors: bool
     ) -> MultiModalInputs:
         """Inputs from ids that have one placeholder for each item."""
-        processed = self.process(items, scope, pixels)
+        processed = self.process(items, scope, with_tensors)
         found = self.splicer.find(ids)
         queues = {modality: iter(results) for modality, results in processed.items()}
         expansions = [next(queues[modality]).ids for _, modality in found]
@@ -132,15 +131,17 @@ class Expander:
         inputs = describe_items(items, scope, expanded, list(ids))
         for (_, modality), span in zip(found, ranges, strict=True):
             inputs["mm_placeholders"][modality].append(span)
-        if pixels:
-            inputs["mm_kwargs"] = self.tensors(inputs, items, processed, scope, place)
+        if with_tensors:
+            inputs["mm_kwargs"] = self.tensors(inputs, items, processed, scope, path)
         return inputs
 
     def process(
-        self, items: Items, scope: Scope, pixels: bool, *, counts: bool = True
+        self, items: Items, scope: Scope, with_tensors: bool, *, counts: bool = True
     ) -> dict[str, list[Processed]]:
         return {
-            modality: [self.store.process(i, scope, pixels=pixels, counts=counts) for i in some]
+            modality: [
+                self.store.process(i, scope, with_tensors=with_tensors, counts=counts) for i in some
+            ]
             for modality, some in items.items()
         }
 
@@ -150,7 +151,7 @@ class Expander:
         items: Items,
         processed: Mapping[str, Sequence[Processed]],
         scope: Scope,
-        place: str,
+        path: str,
     ) -> dict[str, Any]:
         """The `mm_kwargs` of inputs whose ids and ranges are final."""
         ids = inputs["prompt_token_ids"]
@@ -158,7 +159,7 @@ class Expander:
         for modality, results in processed.items():
             media = [item.media for item in items[modality]]
             parts = [result.tensors or {} for result in results]
-            where = f"{at(place, 'multi_modal_data')}[{modality!r}]"
+            where = f"{join_path(path, 'multi_modal_data')}[{modality!r}]"
             batch = self._batcher.batch(modality, media, parts, scope, where)
             if shared := tensors.keys() & batch.keys():
                 raise UnsupportedError(
@@ -175,13 +176,13 @@ class Expander:
         return tensors
 
     def _as_images(
-        self, ids: list[int], videos: Sequence[Item], scope: Scope, place: str
+        self, ids: list[int], videos: Sequence[Item], scope: Scope, path: str
     ) -> tuple[list[int], list[Item]]:
         """The ids with a placeholder for each frame, and the frames as items."""
         counts = [len(video.media[0]) for video in videos]
         if sum(counts) > self.limits.max_media_items:
             raise InputError(
-                f"{place} has {sum(counts)} frames, which this model takes as images, but "
+                f"{path} has {sum(counts)} frames, which this model takes as images, but "
                 f"limits.max_media_items is {self.limits.max_media_items}; "
                 "take fewer with num_frames or fps in mm_processor_kwargs"
             )
@@ -190,7 +191,7 @@ class Expander:
         for position, count in reversed(list(zip(positions, counts, strict=True))):
             ids[position : position + 1] *= count
         return ids, [
-            self.store.by_content("image", Image.fromarray(frame), scope, f"{video.place}[{i}]")
+            self.store.by_content("image", Image.fromarray(frame), scope, f"{video.path}[{i}]")
             for video in videos
             for i, frame in enumerate(video.media[0])
         ]

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from typing import TypeAlias, TypeGuard
 from urllib.parse import unquote_to_bytes
 
-from promptwire.inputs._errors import InputError
-from promptwire.inputs._limits import Limits
+from promptwire.inputs import InputError, Limits
 from promptwire.inputs._values import describe
 
 File: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
@@ -30,44 +29,44 @@ class FileReader:
     limits: Limits
     fetcher: Fetcher | None
 
-    def read(self, file: File, place: str) -> bytes:
+    def read(self, file: File, path: str) -> bytes:
         if isinstance(file, bytes | bytearray | memoryview):
             content = bytes(file)
         elif isinstance(file, str) and file[:5].lower() == "data:":
-            content = self._read_data_url(file, place)
+            content = self._read_data_url(file, path)
         elif isinstance(file, str) and (scheme := _SCHEME.match(file)):
-            content = self._fetch(file, scheme[1].lower(), place)
+            content = self._fetch(file, scheme[1].lower(), path)
         else:
-            content = self._read_path(file, place)
-        self._check_size(len(content), place)
+            content = self._read_path(file, path)
+        self._check_size(len(content), path)
         if not content:
-            raise InputError(f"{place} is empty")
+            raise InputError(f"{path} is empty")
         return content
 
-    def _read_path(self, path: str | os.PathLike[str], place: str) -> bytes:
-        shown = repr(os.fspath(path)[:200])
+    def _read_path(self, file_path: str | os.PathLike[str], path: str) -> bytes:
+        shown = repr(os.fspath(file_path)[:200])
         try:
-            status = os.stat(path)
+            status = os.stat(file_path)
             # A pipe or a device may never end.
             if stat.S_ISREG(status.st_mode):
-                self._check_size(status.st_size, place)
-                with open(path, "rb") as stream:
+                self._check_size(status.st_size, path)
+                with open(file_path, "rb") as stream:
                     return stream.read()
         except InputError:
             raise
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
             raise InputError(
-                f"{place} is the path {shown}, which cannot be read: {reason}"
+                f"{path} is the path {shown}, which cannot be read: {reason}"
             ) from error
-        raise InputError(f"{place} is the path {shown}, which is not a regular file")
+        raise InputError(f"{path} is the path {shown}, which is not a regular file")
 
-    def _read_data_url(self, url: str, place: str) -> bytes:
+    def _read_data_url(self, url: str, path: str) -> bytes:
         # No encoding spends more than three characters on a byte.
-        self._check_size(len(url) // 3 - 256, place)
+        self._check_size(len(url) // 3 - 256, path)
         header, comma, body = url.partition(",")
         if not comma:
-            raise InputError(f"{place} is a data: URL with no comma before its content")
+            raise InputError(f"{path} is a data: URL with no comma before its content")
         try:
             content = unquote_to_bytes(body)
             if not header.rstrip().lower().endswith(";base64"):
@@ -75,26 +74,26 @@ class FileReader:
             content = content.translate(_URL_SAFE, _BLANKS).rstrip(b"=")
             return base64.b64decode(content + b"=" * (-len(content) % 4), validate=True)
         except ValueError as error:
-            raise InputError(f"{place} is a data: URL with bad content: {error}") from error
+            raise InputError(f"{path} is a data: URL with bad content: {error}") from error
 
-    def _fetch(self, url: str, scheme: str, place: str) -> bytes:
+    def _fetch(self, url: str, scheme: str, path: str) -> bytes:
         # The URL is not quoted, since it may hold a password or a signature.
         if self.fetcher is None or scheme == "file":
             advice = "its path" if scheme == "file" else "its bytes, or a fetcher= that gets them"
-            raise InputError(f"{place} is a URL ({scheme}), and no URL is fetched; pass {advice}")
+            raise InputError(f"{path} is a URL ({scheme}), and no URL is fetched; pass {advice}")
         try:
             content: object = self.fetcher(url)
         except Exception as error:
             raise InputError(
-                f"the fetcher failed on {place}: {type(error).__name__}: {error}"
+                f"the fetcher failed on {path}: {type(error).__name__}: {error}"
             ) from error
         if not isinstance(content, bytes | bytearray | memoryview):
-            raise InputError(f"the fetcher gave {describe(content)} for {place}, and not bytes")
+            raise InputError(f"the fetcher gave {describe(content)} for {path}, and not bytes")
         return bytes(content)
 
-    def _check_size(self, size: int, place: str) -> None:
+    def _check_size(self, size: int, path: str) -> None:
         if size > self.limits.max_media_bytes:
             raise InputError(
-                f"{place} is larger than limits.max_media_bytes "
+                f"{path} is larger than limits.max_media_bytes "
                 f"({self.limits.max_media_bytes:,} bytes)"
             )

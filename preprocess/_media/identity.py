@@ -9,20 +9,20 @@ import numpy as np
 from blake3 import blake3
 from PIL import Image
 
-from promptwire.inputs._errors import InputError
-from promptwire.inputs._lazy import is_image
+from promptwire.inputs import InputError
+from promptwire.inputs._system import is_image
 
 
 class Scope:
     """What the items of one prompt share. Items of different scopes never share a key."""
 
-    def __init__(self, salt: str | None, options: Mapping[str, Any], place: str) -> None:
+    def __init__(self, salt: str | None, options: Mapping[str, Any], path: str) -> None:
         self.options = options
         try:
             self.options_text = json.dumps(options, sort_keys=True, default=_plain)
         except (TypeError, ValueError) as error:
             raise InputError(
-                f"{place} must hold only numbers, strings, lists and dicts: {error}"
+                f"{path} must hold only numbers, strings, lists and dicts: {error}"
             ) from error
         self.name = _hasher([salt, self.options_text]).hexdigest()
 

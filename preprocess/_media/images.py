@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from promptwire.inputs._copying import check_image_size
-from promptwire.inputs._errors import InputError
-from promptwire.inputs._lazy import Array, Tensor, is_array, is_tensor
-from promptwire.inputs._values import describe
+from promptwire.inputs import InputError
+from promptwire.inputs._system import Array, Tensor, is_array, is_tensor
+from promptwire.inputs._values import check_image_size, describe
 from promptwire.preprocess._media.arrays import as_array
 from promptwire.preprocess._media.files import File, FileReader, is_file
 
@@ -36,64 +35,64 @@ class ImageDecoder:
     files: FileReader
     background: tuple[int, int, int]
 
-    def decode(self, item: object, place: str) -> Image.Image:
+    def decode(self, item: object, path: str) -> Image.Image:
         """The item's pixels. An image that needs no change is given back itself."""
         if is_array(item) or is_tensor(item):
-            return self._flatten(self._from_array(item, place), place)
+            return self._flatten(self._from_array(item, path), path)
         if not is_file(item) and not isinstance(item, Image.Image):
             raise InputError(
-                f"{place} must be a PIL image, a path, bytes, a data: URL, an array or a tensor, "
+                f"{path} must be a PIL image, a path, bytes, a data: URL, an array or a tensor, "
                 f"not {describe(item)}"
             )
         try:
-            image = item if isinstance(item, Image.Image) else self._open(item, place)
-            check_image_size(image.size, place, self.files.limits)
+            image = item if isinstance(item, Image.Image) else self._open(item, path)
+            check_image_size(image.size, path, self.files.limits)
             image.load()
             turn = _turn(image)
-            flat = self._flatten(image, place)
+            flat = self._flatten(image, path)
             return flat if turn is None else flat.transpose(turn)
         except InputError:
             raise
         except UnidentifiedImageError as error:
             raise InputError(
-                f"{place} is not an image in a known format ({', '.join(_FORMATS)})"
+                f"{path} is not an image in a known format ({', '.join(_FORMATS)})"
             ) from error
         except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
             raise InputError(
-                f"{place} has too many pixels; limits.max_image_pixels is "
+                f"{path} has too many pixels; limits.max_image_pixels is "
                 f"{self.files.limits.max_image_pixels:,}, and pillow says: {error}"
             ) from error
         except Exception as error:
             # Pillow's decoders raise a dozen kinds of error on a damaged file.
-            raise InputError(f"{place} cannot be decoded as an image: {error}") from error
+            raise InputError(f"{path} cannot be decoded as an image: {error}") from error
 
-    def _open(self, file: File, place: str) -> Image.Image:
-        content = self.files.read(file, place)
+    def _open(self, file: File, path: str) -> Image.Image:
+        content = self.files.read(file, path)
         Image.init()
         return Image.open(io.BytesIO(content), formats=[f for f in _FORMATS if f in Image.OPEN])
 
-    def _from_array(self, item: Array | Tensor, place: str) -> Image.Image:
+    def _from_array(self, item: Array | Tensor, path: str) -> Image.Image:
         shape = tuple(item.shape)
         readings = _TENSOR_CHANNELS if is_tensor(item) else _ARRAY_CHANNELS
         axes = [axis for axis, counts in readings if len(shape) == 3 and shape[axis] in counts]
         if len(shape) != 2 and not axes:
             raise InputError(
-                f"{place} has shape {shape}, but an image is (height, width), or has 1, 3 or 4 "
+                f"{path} has shape {shape}, but an image is (height, width), or has 1, 3 or 4 "
                 "channels as its first or last of three axes"
             )
         height, width = shape[1:] if axes[:1] == [0] else shape[:2]
-        check_image_size((width, height), place, self.files.limits)
-        pixels = as_array(item, place)
+        check_image_size((width, height), path, self.files.limits)
+        pixels = as_array(item, path)
         if axes:
             pixels = np.moveaxis(pixels, axes[0], 2)
             pixels = pixels[:, :, 0] if pixels.shape[2] == 1 else pixels
-        return Image.fromarray(np.ascontiguousarray(_eight_bits(pixels, place)))
+        return Image.fromarray(np.ascontiguousarray(_eight_bits(pixels, path)))
 
-    def _flatten(self, image: Image.Image, place: str) -> Image.Image:
+    def _flatten(self, image: Image.Image, path: str) -> Image.Image:
         if type(image) is Image.Image and image.mode == "RGB" and not image.info:
             return image
         if image.mode.startswith(("I", "F")):
-            image = _from_deep_grey(image, place)
+            image = _from_deep_grey(image, path)
         elif image.mode == "La":
             image = image.convert("LA")
         if image.has_transparency_data:
@@ -114,30 +113,30 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
         return None
 
 
-def _from_deep_grey(image: Image.Image, place: str) -> Image.Image:
+def _from_deep_grey(image: Image.Image, path: str) -> Image.Image:
     values = np.asarray(image)
     # Mode I does not say its depth. Pillow reads some 16-bit files into it.
     if image.mode == "I" and values.min() >= 0 and 255 < values.max() < 2**16:
         values = values.astype(np.uint16)
-    grey = Image.fromarray(_eight_bits(values, place))
+    grey = Image.fromarray(_eight_bits(values, path))
     if isinstance(key := image.info.get("transparency"), int):
         grey.putalpha(Image.fromarray(values != key))
     return grey
 
 
-def _eight_bits(values: Array, place: str) -> Array:
+def _eight_bits(values: Array, path: str) -> Array:
     kind, size = values.dtype.kind, values.dtype.itemsize
     if kind == "u" and size == 1:
         return values
     if kind == "u" and size == 2:
         return (values >> 8).astype(np.uint8)
     if kind not in "biuf":
-        raise InputError(f"{place} has dtype {values.dtype}, but pixels must be real numbers")
+        raise InputError(f"{path} has dtype {values.dtype}, but pixels must be real numbers")
     top = 255 if kind in "iu" else 1
     low, high = values.min(), values.max()
     if not (low >= 0 and high <= top):
         raise InputError(
-            f"{place} has {values.dtype} values from {low} to {high}, but they must be in "
+            f"{path} has {values.dtype} values from {low} to {high}, but they must be in "
             f"0..{top}; pass uint8 for 0..255, and leave normalising to the processor"
         )
     scaled = values if top == 255 else np.rint(values.astype(np.float32) * 255)

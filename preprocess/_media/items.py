@@ -5,13 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from promptwire.inputs._copying import copy_tree, shareable
-from promptwire.inputs._errors import InputError
-from promptwire.inputs._lazy import is_array, is_image, is_tensor
-from promptwire.inputs._values import at
+from promptwire.inputs import InputError
+from promptwire.inputs._system import is_array, is_image, is_tensor
+from promptwire.inputs._values import copy_tree, join_path, shareable
 from promptwire.preprocess._media.audio import AudioDecoder, is_bare
 from promptwire.preprocess._media.cache import ByteCache
-from promptwire.preprocess._media.cores import a_core
+from promptwire.preprocess._media.cores import cpu_slot
 from promptwire.preprocess._media.counting import TokenCounter
 from promptwire.preprocess._media.identity import Scope, has_content, serialised
 from promptwire.preprocess._media.images import ImageDecoder
@@ -29,7 +28,7 @@ class Item:
     media: Any
     """Normalised, and not shared with the cache."""
     key: str
-    place: str
+    path: str
     has_uuid: bool = False
     content: list[bytes] | None = None
     """What an image's key is the hash of."""
@@ -62,7 +61,7 @@ class ItemStore:
         values: Sequence[object],
         uuids: Sequence[str | None] | None,
         scope: Scope,
-        place: str,
+        path: str,
     ) -> list[Item]:
         """Decode a prompt's items of one modality, and give each its key."""
         items: dict[int, Item] = {}
@@ -70,7 +69,7 @@ class ItemStore:
         # Items with data come first, so that one without can borrow from its twin.
         for i in sorted(range(len(values)), key=lambda i: values[i] is None):
             value, uuid = values[i], uuids[i] if uuids else None
-            where = f"{at(place, 'multi_modal_data')}[{modality!r}][{i}]"
+            where = f"{join_path(path, 'multi_modal_data')}[{modality!r}][{i}]"
             if uuid is None:
                 items[i] = self.by_content(modality, value, scope, where)
             elif (twin := first_with.setdefault(uuid, i)) == i:
@@ -78,7 +77,7 @@ class ItemStore:
             else:
                 if value is not None:
                     self._check_same(items[twin], values[twin], value, scope, where)
-                items[i] = replace(items[twin], place=where)
+                items[i] = replace(items[twin], path=where)
         if modality == "audio" and any(map(is_bare, values)):
             warnings.warn(
                 f"audio with no rate is taken to be at the model's {self._audio().rate} Hz; "
@@ -87,10 +86,10 @@ class ItemStore:
             )
         return [items[i] for i in range(len(values))]
 
-    def by_content(self, modality: str, value: object, scope: Scope, place: str) -> Item:
-        media = self._decode(modality, value, scope, place)
+    def by_content(self, modality: str, value: object, scope: Scope, path: str) -> Item:
+        media = self._decode(modality, value, scope, path)
         if modality != "image":
-            return Item(modality, media, scope.content_key(modality, media), place)
+            return Item(modality, media, scope.content_key(modality, media), path)
         # Comparing an image with its likely twin in the cache is quicker than hashing it.
         likeness = scope.likeness_key(media)
         key = self._by_likeness.get(likeness)
@@ -100,29 +99,31 @@ class ItemStore:
             content = serialised(media)
             key = scope.image_key(content)
             self._by_likeness.put(likeness, key, _ENTRY_BYTES)
-        return Item(modality, media, key, place, content=content)
+        return Item(modality, media, key, path, content=content)
 
-    def reidentify(self, modality: str, value: object, key: str, scope: Scope, place: str) -> Item:
+    def reidentify(self, modality: str, value: object, key: str, scope: Scope, path: str) -> Item:
         """An item of processed inputs. Its key stays only if it is known to stand for it."""
-        item = self.by_content(modality, value, scope, place)
+        item = self.by_content(modality, value, scope, path)
         entry = None if key == item.key else self._cache.get(key)
         if entry is None or entry.media is None or entry.scope != scope.name:
             return item
         is_same = is_image(entry.media) == is_image(item.media) and (
             scope.content_key(modality, entry.media) == item.key
         )
-        return Item(modality, item.media, key, place, has_uuid=True) if is_same else item
+        return Item(modality, item.media, key, path, has_uuid=True) if is_same else item
 
-    def process(self, item: Item, scope: Scope, *, pixels: bool, counts: bool = True) -> Processed:
-        """The item's ids, and with `pixels` its tensors, which belong to the cache."""
+    def process(
+        self, item: Item, scope: Scope, *, with_tensors: bool, counts: bool = True
+    ) -> Processed:
+        """The item's ids, and with `with_tensors` its tensors, which belong to the cache."""
         entry = self._cache.get(item.key) or Entry(scope.name)
         # Without its media, an entry may be of another item that once had this uuid.
         processed = None if item.has_uuid and entry.media is None else entry.processed
-        is_hit = processed is not None and (processed.tensors is not None or not pixels)
+        is_hit = processed is not None and (processed.tensors is not None or not with_tensors)
         if counts:
             self._cache.count(hit=is_hit)
         if processed is None or not is_hit:
-            processed = self._run(item, scope, pixels)
+            processed = self._run(item, scope, with_tensors)
             self._keep(item, replace(entry, processed=processed, content=item.content))
         return processed
 
@@ -131,15 +132,15 @@ class ItemStore:
         if item.has_uuid and self._cache.get(item.key) is None:
             self._keep(item, Entry(scope.name))
 
-    def _run(self, item: Item, scope: Scope, pixels: bool) -> Processed:
-        if not pixels and item.modality not in self._processor.placeholders:
+    def _run(self, item: Item, scope: Scope, with_tensors: bool) -> Processed:
+        if not with_tensors and item.modality not in self._processor.placeholders:
             return Processed(())
-        skips = not pixels and item.modality == "image"
-        if skips and (ids := self._counter.ids(item.media, scope, item.place)):
+        skips = not with_tensors and item.modality == "image"
+        if skips and (ids := self._counter.ids(item.media, scope, item.path)):
             return Processed(ids)
-        with a_core():
+        with cpu_slot():
             processed = self._processor.process(
-                item.modality, [item.media], scope.options, item.place
+                item.modality, [item.media], scope.options, item.path
             )
             tensors = {
                 name: shareable(value) if is_tensor(value) else value
@@ -149,7 +150,7 @@ class ItemStore:
 
     def _keep(self, item: Item, entry: Entry) -> None:
         if item.has_uuid and entry.media is None:
-            media = copy_tree(item.media, item.place, self._images.files.limits)
+            media = copy_tree(item.media, item.path, self._images.files.limits)
             entry = replace(entry, media=media)
             self._cache.mark_tentative(item.key)
         kept = entry.processed or Processed(())
@@ -158,45 +159,43 @@ class ItemStore:
         )
         self._cache.put(item.key, entry, _ENTRY_BYTES + size)
 
-    def _by_uuid(self, modality: str, value: object, uuid: str, scope: Scope, place: str) -> Item:
+    def _by_uuid(self, modality: str, value: object, uuid: str, scope: Scope, path: str) -> Item:
         key = scope.uuid_key(modality, uuid)
         entry = self._cache.get(key)
         if entry is not None and entry.media is not None:
-            media = copy_tree(entry.media, place, self._images.files.limits)
+            media = copy_tree(entry.media, path, self._images.files.limits)
         elif value is not None:
-            media = self._decode(modality, value, scope, place)
+            media = self._decode(modality, value, scope, path)
         else:
             raise InputError(
-                f"{place} is None, but its uuid is not in the media cache under this "
+                f"{path} is None, but its uuid is not in the media cache under this "
                 "cache_salt and these mm_processor_kwargs; send the data again"
             )
-        return Item(modality, media, key, place, has_uuid=True)
+        return Item(modality, media, key, path, has_uuid=True)
 
     def _check_same(
-        self, twin: Item, first: object, second: object, scope: Scope, place: str
+        self, twin: Item, first: object, second: object, scope: Scope, path: str
     ) -> None:
-        keys = {
-            self.by_content(twin.modality, value, scope, place).key for value in (first, second)
-        }
+        keys = {self.by_content(twin.modality, value, scope, path).key for value in (first, second)}
         if len(keys) > 1:
-            raise InputError(f"{twin.place} and {place} have one uuid, but they differ")
+            raise InputError(f"{twin.path} and {path} have one uuid, but they differ")
 
-    def _decode(self, modality: str, value: object, scope: Scope, place: str) -> Any:
+    def _decode(self, modality: str, value: object, scope: Scope, path: str) -> Any:
         if modality == "image":
-            return self._images.decode(value, place)
+            return self._images.decode(value, path)
         if modality == "audio":
             decoder = self._audio()
             stated = options_for("audio", scope.options).get("sampling_rate", decoder.rate)
             if stated != decoder.rate:
                 raise InputError(
                     f"mm_processor_kwargs.sampling_rate is not the model's {decoder.rate}; "
-                    f"give the rate of {place} as (samples, rate)"
+                    f"give the rate of {path} as (samples, rate)"
                 )
-            return decoder.decode(value, place)
+            return decoder.decode(value, path)
         takes_video = "video" in self._processor.placeholders
         video_processor = self._processor.parts["video"] if takes_video else None
-        sampler = FrameSampler(video_processor, options_for("video", scope.options), place)
-        return VideoDecoder(self._images).decode(value, place, sampler)
+        sampler = FrameSampler(video_processor, options_for("video", scope.options), path)
+        return VideoDecoder(self._images).decode(value, path, sampler)
 
     def _audio(self) -> AudioDecoder:
         extractor = self._processor.parts["audio"]

@@ -4,7 +4,7 @@ import inspect
 import os
 from typing import Any
 
-from promptwire.inputs._errors import InputError, UnsupportedError
+from promptwire.inputs import InputError, UnsupportedError
 from promptwire.preprocess._model import ModelInfo
 
 

@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from promptwire.inputs._errors import InputError
-from promptwire.inputs._values import at, check_keys, check_mapping
+from promptwire.inputs import InputError
+from promptwire.inputs._values import check_keys, check_mapping, join_path
 
 GROUPS = {"image": "images_kwargs", "audio": "audio_kwargs", "video": "videos_kwargs"}
 SAMPLING_OPTIONS = ("num_frames", "fps")
@@ -43,14 +43,16 @@ def known_options(processor: Any, parts: Mapping[str, Any]) -> dict[str, frozens
 
 
 def check_options(
-    options: Mapping[str, Any], known: Mapping[str, frozenset[str]], place: str, group: str = ""
+    options: Mapping[str, Any], known: Mapping[str, frozenset[str]], path: str, group: str = ""
 ) -> None:
     for key, value in options.items():
         if key in _RESERVED:
-            raise InputError(f"{at(place, key)} cannot be set: promptwire chooses it")
-        check_keys([key], known[group] - _RESERVED, place, noun="option")
+            raise InputError(f"{join_path(path, key)} cannot be set: promptwire chooses it")
+        check_keys([key], known[group] - _RESERVED, path, noun="option")
         if key in known:
-            check_options(check_mapping(value, at(place, key)), known, at(place, key), key)
+            check_options(
+                check_mapping(value, join_path(path, key)), known, join_path(path, key), key
+            )
 
 
 def options_for(modality: str, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,20 +7,21 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from promptwire.inputs._errors import InputError, PromptwireError
-from promptwire.inputs._limits import Limits
-from promptwire.inputs._processed import (
+from promptwire.inputs import (
     EncoderDecoderInputs,
+    InputError,
+    Limits,
     MultiModalInputs,
+    PromptwireError,
     TokenInputs,
 )
-from promptwire.inputs._values import at, check_int, check_list, describe
+from promptwire.inputs._values import check_int, check_list, describe, join_path
 from promptwire.preprocess._media.cache import ByteCache, MediaCacheStats
 from promptwire.preprocess._media.files import Fetcher, FileReader
 from promptwire.preprocess._media.loading import load_processor
 from promptwire.preprocess._media.processor import ItemProcessor, config_media_ids
 from promptwire.preprocess._model import ModelInfo, mentions_media
-from promptwire.preprocess._tokenizer import TextTokenizer
+from promptwire.preprocess._tokenize import TextTokenizer
 
 if TYPE_CHECKING:
     from promptwire.preprocess._media.expansion import Expander
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 
 
 class MediaPipeline:
-    """Thread-safe. Without `pixels`, a method leaves `mm_kwargs` out and skips what work it can."""
+    """Thread-safe. Without `with_tensors`, a method leaves `mm_kwargs` out and skips what work it can."""
 
     def __init__(
         self,
@@ -91,22 +92,22 @@ class MediaPipeline:
     def stats(self) -> MediaCacheStats:
         return self._cache.stats()
 
-    def undoing(self) -> AbstractContextManager[None]:
+    def rollback_on_error(self) -> AbstractContextManager[None]:
         """Around a prompt's whole preparation, so that a refused one binds no uuid to an item."""
-        return self._cache.undoing()
+        return self._cache.rollback_on_error()
 
-    def check_no_placeholders(self, ids: Sequence[int], place: str) -> None:
+    def check_no_placeholders(self, ids: Sequence[int], path: str) -> None:
         """Refuse ids that come with no items, yet have a place for one."""
         if self.encodes_audio:
             return
         if expander := self._load_if_possible():
-            expander.check_counts(ids, {}, place)
+            expander.check_counts(ids, {}, path)
         elif reserved := self._fallback_ids():
             from promptwire.preprocess._media.expansion import count_error
 
             for token, count in Counter(filter(reserved.__contains__, ids)).items():
                 text = self._tokenizer.decode([token], skip_special_tokens=False)
-                raise count_error(place or "the prompt", count, text, 0, reserved[token])
+                raise count_error(path or "the prompt", count, text, 0, reserved[token])
 
     def expand(
         self,
@@ -116,8 +117,8 @@ class MediaPipeline:
         options: Mapping[str, Any] | None,
         salt: str | None,
         *,
-        place: str,
-        pixels: bool,
+        path: str,
+        with_tensors: bool,
     ) -> MultiModalInputs:
         """Inputs from ids that have one placeholder for each item of a checked prompt."""
         data, uuids = data or {}, uuids or {}
@@ -125,11 +126,11 @@ class MediaPipeline:
         for modality, names in uuids.items():
             if len(names) != (count := len(data.get(modality, ()))):
                 raise InputError(
-                    f"{at(place, 'multi_modal_uuids')}[{modality!r}] has {len(names)} entries, "
+                    f"{join_path(path, 'multi_modal_uuids')}[{modality!r}] has {len(names)} entries, "
                     f"but the prompt has {count} {modality} items"
                 )
-        expander = self._require(at(place, "multi_modal_data"))
-        inputs = expander.expand(ids, data, uuids, options, salt, place, pixels)
+        expander = self._require(join_path(path, "multi_modal_data"))
+        inputs = expander.expand(ids, data, uuids, options, salt, path, with_tensors)
         if salt is not None:
             inputs["cache_salt"] = salt
         return inputs
@@ -144,21 +145,23 @@ class MediaPipeline:
         first: TokenInputs | MultiModalInputs,
         second: TokenInputs | MultiModalInputs,
         *,
-        pixels: bool,
+        with_tensors: bool,
     ) -> MultiModalInputs:
         from promptwire.preprocess._media.editing import join
 
-        return join(self._require("the prompt"), first, second, pixels)
+        return join(self._require("the prompt"), first, second, with_tensors)
 
-    def recheck(self, inputs: MultiModalInputs, *, place: str, pixels: bool) -> MultiModalInputs:
+    def recheck(
+        self, inputs: MultiModalInputs, *, path: str, with_tensors: bool
+    ) -> MultiModalInputs:
         """Processed inputs whose ids, ranges, hashes and tensors all follow from their items."""
         from promptwire.preprocess._media.recheck import recheck
         from promptwire.preprocess._media.speech import recheck_audio
 
-        expander = self._require(at(place, "mm_data"))
+        expander = self._require(join_path(path, "mm_data"))
         if self.encodes_audio:
-            return recheck_audio(expander, self._model, inputs, place, pixels)
-        return recheck(expander, inputs, place, pixels)
+            return recheck_audio(expander, self._model, inputs, path, with_tensors)
+        return recheck(expander, inputs, path, with_tensors)
 
     def encode_audio(
         self,
@@ -166,14 +169,14 @@ class MediaPipeline:
         decoder: Mapping[str, Any] | None,
         salt: str | None,
         *,
-        place: str,
-        pixels: bool,
+        path: str,
+        with_tensors: bool,
     ) -> EncoderDecoderInputs:
         """Both sides for a model that `encodes_audio`. A single prompt is passed as both."""
         from promptwire.preprocess._media.speech import encode_audio
 
-        expander = self._require(place or "the prompt")
-        return encode_audio(expander, self._model, encoder, decoder, salt, place, pixels)
+        expander = self._require(path or "the prompt")
+        return encode_audio(expander, self._model, encoder, decoder, salt, path, with_tensors)
 
     def language_tags(self, decoder_ids: Sequence[int]) -> dict[int, list[int]]:
         """For a decoder prompt that leaves the language open, the ids to add for each language."""
@@ -181,10 +184,10 @@ class MediaPipeline:
 
         return language_tags(self._model, decoder_ids) if self.encodes_audio else {}
 
-    def _require(self, place: str) -> "Expander":
+    def _require(self, path: str) -> "Expander":
         expander = self._load()
         if expander is None:
-            raise InputError(f"{place} has media, but this model takes only text")
+            raise InputError(f"{path} has media, but this model takes only text")
         return expander
 
     def _load_if_possible(self) -> "Expander | None":
@@ -225,9 +228,9 @@ def _has_audio_encoder(model: ModelInfo) -> bool:
     return model.config.model_type in MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES
 
 
-def _check_colour(value: object, place: str) -> tuple[int, int, int]:
-    channels = check_list(value, place, "three integers")
+def _check_colour(value: object, path: str) -> tuple[int, int, int]:
+    channels = check_list(value, path, "three integers")
     if len(channels) != 3:
-        raise InputError(f"{place} must be (red, green, blue), but has {len(channels)} entries")
-    red, green, blue = (check_int(c, f"{place}[{i}]", 0, 255) for i, c in enumerate(channels))
+        raise InputError(f"{path} must be (red, green, blue), but has {len(channels)} entries")
+    red, green, blue = (check_int(c, f"{path}[{i}]", 0, 255) for i, c in enumerate(channels))
     return red, green, blue

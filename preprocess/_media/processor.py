@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from promptwire.inputs._errors import InputError, UnsupportedError
-from promptwire.inputs._lazy import Tensor, is_tensor
+from promptwire.inputs import InputError, UnsupportedError
+from promptwire.inputs._system import Tensor, is_tensor
 from promptwire.preprocess._media.options import known_options, options_for
 from promptwire.preprocess._model import ModelInfo
-from promptwire.preprocess._tokenizer import TextTokenizer
+from promptwire.preprocess._tokenize import TextTokenizer
 
 _PARTS = {
     "image": ("image_processor",),
@@ -80,14 +80,14 @@ class ItemProcessor:
         self._name = type(reference).__name__
 
     def process(
-        self, modality: str, items: Sequence[Any], options: Mapping[str, Any], place: str
+        self, modality: str, items: Sequence[Any], options: Mapping[str, Any], path: str
     ) -> Processed:
         """Run the processor on the items, with only their placeholders for text."""
         if modality not in self.placeholders:
-            return Processed((), dict(self._call(modality, items, options, place)))
+            return Processed((), dict(self._call(modality, items, options, path)))
         fence_text, fence = self._fence()
         text = fence_text + self.placeholders[modality][0] * len(items) + fence_text
-        output = self._call(modality, items, options, place, text=[text], add_special_tokens=False)
+        output = self._call(modality, items, options, path, text=[text], add_special_tokens=False)
         ids = output["input_ids"][0].tolist()
         body = ids[_FENCE:-_FENCE]
         if ids != [*fence, *body, *fence] or self.control_ids.isdisjoint(body):
@@ -119,19 +119,19 @@ class ItemProcessor:
         modality: str,
         items: Sequence[Any],
         options: Mapping[str, Any],
-        place: str,
+        path: str,
         **text: Any,
     ) -> Any:
         arguments = options_for(modality, options) | self._arguments(modality, items) | text
         try:
             return self._run(**arguments, return_tensors="pt")
         except ImportError as error:
-            raise UnsupportedError(f"{self._name} cannot process {place}: {error}") from error
+            raise UnsupportedError(f"{self._name} cannot process {path}: {error}") from error
         except Exception as error:
             # Processors check little, so a bad size or option can surface as any error.
             given = " with these mm_processor_kwargs" if options else ""
             reason = " ".join(str(error).split()) or type(error).__name__
-            raise InputError(f"{self._name} cannot process {place}{given}: {reason}") from error
+            raise InputError(f"{self._name} cannot process {path}{given}: {reason}") from error
 
     def _arguments(self, modality: str, items: Sequence[Any]) -> dict[str, Any]:
         if modality == "image":

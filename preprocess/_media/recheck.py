@@ -5,9 +5,8 @@ from typing import Any, cast
 
 import torch
 
-from promptwire.inputs._errors import InputError
-from promptwire.inputs._processed import MultiModalInputs
-from promptwire.inputs._values import at
+from promptwire.inputs import InputError, MultiModalInputs
+from promptwire.inputs._values import join_path
 from promptwire.preprocess._media.editing import ordered_ranges
 from promptwire.preprocess._media.expansion import Expander
 from promptwire.preprocess._media.identity import Scope
@@ -19,24 +18,28 @@ _ADVICE = "edit the prompt and preprocess it again"
 
 
 def recheck(
-    expander: Expander, inputs: MultiModalInputs, place: str, pixels: bool
+    expander: Expander, inputs: MultiModalInputs, path: str, with_tensors: bool
 ) -> MultiModalInputs:
     for modality, values in inputs["mm_data"].items():
-        if values and expander.slot(modality, at(place, "mm_data")) != modality:
-            raise InputError(f"{at(place, 'mm_data')} has video, which this model takes as images")
-    scope, items = reidentify(expander, inputs, place)
+        if values and expander.slot(modality, join_path(path, "mm_data")) != modality:
+            raise InputError(
+                f"{join_path(path, 'mm_data')} has video, which this model takes as images"
+            )
+    scope, items = reidentify(expander, inputs, path)
     counts = {modality: (modality, len(some)) for modality, some in items.items()}
-    expander.check_counts(inputs["unexpanded_token_ids"], counts, at(place, "unexpanded_token_ids"))
+    expander.check_counts(
+        inputs["unexpanded_token_ids"], counts, join_path(path, "unexpanded_token_ids")
+    )
 
-    needs_tensors = pixels or "mm_kwargs" in inputs
+    needs_tensors = with_tensors or "mm_kwargs" in inputs
     processed = expander.process(items, scope, needs_tensors)
-    _check_ids(expander.splicer, inputs, processed, place)
-    tensors = expander.tensors(inputs, items, processed, scope, place) if needs_tensors else None
-    return renewed(inputs, items, tensors, place, pixels)
+    _check_ids(expander.splicer, inputs, processed, path)
+    tensors = expander.tensors(inputs, items, processed, scope, path) if needs_tensors else None
+    return renewed(inputs, items, tensors, path, with_tensors)
 
 
 def reidentify(
-    expander: Expander, inputs: MultiModalInputs, place: str
+    expander: Expander, inputs: MultiModalInputs, path: str
 ) -> tuple[Scope, dict[str, list[Item]]]:
     """The items of the inputs, each under a key that truly stands for it."""
     given = cast(Mapping[str, Mapping[str, list[Any]]], inputs)
@@ -47,19 +50,19 @@ def reidentify(
     total = sum(counts["mm_data"].values())
     if not 0 < total <= expander.limits.max_media_items:
         raise InputError(
-            f"{at(place, 'mm_data')} has {total} items, but must have from 1 to "
+            f"{join_path(path, 'mm_data')} has {total} items, but must have from 1 to "
             f"limits.max_media_items ({expander.limits.max_media_items})"
         )
     for key, count in counts.items():
         if count != counts["mm_data"]:
             raise InputError(
-                f"{at(place, key)} counts {count} items, but mm_data counts {counts['mm_data']}"
+                f"{join_path(path, key)} counts {count} items, but mm_data counts {counts['mm_data']}"
             )
-    scope = expander.scope(inputs.get("cache_salt"), inputs.get("mm_processor_kwargs"), place)
+    scope = expander.scope(inputs.get("cache_salt"), inputs.get("mm_processor_kwargs"), path)
     return scope, {
         modality: [
             expander.store.reidentify(
-                modality, value, key, scope, f"{at(place, 'mm_data')}[{modality!r}][{i}]"
+                modality, value, key, scope, f"{join_path(path, 'mm_data')}[{modality!r}][{i}]"
             )
             for i, (value, key) in enumerate(
                 zip(values, inputs["mm_hashes"][modality], strict=True)
@@ -74,8 +77,8 @@ def renewed(
     inputs: MultiModalInputs,
     items: Mapping[str, Sequence[Item]],
     tensors: dict[str, Any] | None,
-    place: str,
-    pixels: bool,
+    path: str,
+    with_tensors: bool,
 ) -> MultiModalInputs:
     """The inputs with what was derived. Given tensors that differ from ours are refused."""
     checked = inputs.copy()
@@ -87,10 +90,10 @@ def renewed(
         for name in {**given, **tensors}:
             if not _agree(given.get(name), tensors.get(name)):
                 raise InputError(
-                    f"{at(place, 'mm_kwargs')}[{name!r}] is not what the processor makes of "
+                    f"{join_path(path, 'mm_kwargs')}[{name!r}] is not what the processor makes of "
                     "mm_data here; delete mm_kwargs to have them made again"
                 )
-    if pixels and tensors is not None:
+    if with_tensors and tensors is not None:
         checked["mm_kwargs"] = tensors
     return checked
 
@@ -99,7 +102,7 @@ def _check_ids(
     splicer: Splicer,
     inputs: MultiModalInputs,
     processed: Mapping[str, Sequence[Processed]],
-    place: str,
+    path: str,
 ) -> None:
     ids, unexpanded = inputs["prompt_token_ids"], inputs["unexpanded_token_ids"]
     found = splicer.find(unexpanded)
@@ -128,7 +131,7 @@ def _check_ids(
     ):
         key = "mm_placeholders" if ids == expected else "prompt_token_ids"
         raise InputError(
-            f"{at(place, key)} does not match unexpanded_token_ids with mm_data expanded; {_ADVICE}"
+            f"{join_path(path, key)} does not match unexpanded_token_ids with mm_data expanded; {_ADVICE}"
         )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from promptwire.inputs._errors import InputError
+from promptwire.inputs import InputError
 from promptwire.inputs._values import check_float, check_int
 
 _FILE_FRAMES = 32
@@ -18,7 +18,7 @@ class FrameSampler:
     video_processor: Any
     """`None` for a model that takes frames as images."""
     options: Mapping[str, Any]
-    place: str
+    path: str
 
     def __call__(self, total: int, rate: float | None, is_file: bool) -> Sequence[int]:
         count, fps = self.options.get("num_frames"), self.options.get("fps")
@@ -30,7 +30,7 @@ class FrameSampler:
             fps = check_float(fps, "mm_processor_kwargs.fps", 0, 1e6, above=True)
             if rate is None:
                 raise InputError(
-                    f"mm_processor_kwargs has fps, but {self.place} has no rate of its own; "
+                    f"mm_processor_kwargs has fps, but {self.path} has no rate of its own; "
                     "pass it as (frames, fps)"
                 )
             count = max(int(total / rate * fps), 1)
@@ -55,4 +55,4 @@ class FrameSampler:
         try:
             return [int(index) for index in processor.sample_frames(metadata=metadata, **options)]
         except Exception as error:
-            raise InputError(f"the frames of {self.place} cannot be sampled: {error}") from error
+            raise InputError(f"the frames of {self.path} cannot be sampled: {error}") from error

@@ -3,16 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
-from promptwire.inputs._copying import copy_tree
-from promptwire.inputs._errors import InputError
-from promptwire.inputs._processed import (
+from promptwire.inputs import (
     EncoderDecoderInputs,
+    InputError,
     MultiModalEncDecInputs,
     MultiModalInputs,
     PlaceholderRange,
     TokenInputs,
 )
-from promptwire.inputs._values import at
+from promptwire.inputs._values import copy_tree, join_path
 from promptwire.preprocess._media.expansion import Expander, describe_items
 from promptwire.preprocess._media.recheck import reidentify, renewed
 from promptwire.preprocess._model import ModelInfo
@@ -27,29 +26,31 @@ def encode_audio(
     encoder: Mapping[str, Any],
     decoder: Mapping[str, Any] | None,
     salt: str | None,
-    place: str,
-    pixels: bool,
+    path: str,
+    with_tensors: bool,
 ) -> EncoderDecoderInputs:
     """Both sides. A single prompt is both `encoder` and `decoder`."""
     is_pair = encoder is not decoder
-    where = at(place, "encoder_prompt") if is_pair else place
+    where = join_path(path, "encoder_prompt") if is_pair else path
     data = encoder.get("multi_modal_data", {})
-    _check_one_clip(data, at(where, "multi_modal_data"))
+    _check_one_clip(data, join_path(where, "multi_modal_data"))
     if is_pair and encoder.get("prompt_token_ids", encoder.get("prompt")):
         raise InputError(
             f"{where} has text or ids, but this model's encoder takes only audio; "
             'leave it empty ("prompt": ""), and put them in decoder_prompt'
         )
     if "token_type_ids" in encoder:
-        raise InputError(f"{at(where, 'token_type_ids')} cannot go with audio")
-    ids = _decoder_ids(expander, model, decoder, at(place, "decoder_prompt") if is_pair else place)
+        raise InputError(f"{join_path(where, 'token_type_ids')} cannot go with audio")
+    ids = _decoder_ids(
+        expander, model, decoder, join_path(path, "decoder_prompt") if is_pair else path
+    )
 
     scope = expander.scope(salt, encoder.get("mm_processor_kwargs"), where)
     uuids = encoder.get("multi_modal_uuids", {}).get("audio")
     items = expander.store.identify("audio", data["audio"], uuids, scope, where)
-    processed = expander.store.process(items[0], scope, pixels=pixels)
+    processed = expander.store.process(items[0], scope, with_tensors=with_tensors)
     encoded: Any = describe_items({"audio": items}, scope, [], []) | _positions(model)
-    if pixels:
+    if with_tensors:
         encoded["mm_kwargs"] = copy_tree(processed.tensors, where)
     start: TokenInputs = {"type": "token", "prompt_token_ids": ids}
     if salt is not None:
@@ -58,26 +59,26 @@ def encode_audio(
 
 
 def recheck_audio(
-    expander: Expander, model: ModelInfo, inputs: MultiModalInputs, place: str, pixels: bool
+    expander: Expander, model: ModelInfo, inputs: MultiModalInputs, path: str, with_tensors: bool
 ) -> MultiModalInputs:
-    _check_one_clip(inputs["mm_data"], at(place, "mm_data"))
+    _check_one_clip(inputs["mm_data"], join_path(path, "mm_data"))
     for key, expected in _positions(model).items():
         if inputs.get(key) != expected:
             raise InputError(
-                f"{at(place, key)} was changed, but it is the same for every clip; "
+                f"{join_path(path, key)} was changed, but it is the same for every clip; "
                 "edit the prompt and preprocess it again"
             )
-    scope, items = reidentify(expander, inputs, place)
-    needs_tensors = pixels or "mm_kwargs" in inputs
-    processed = expander.store.process(items["audio"][0], scope, pixels=needs_tensors)
-    return renewed(inputs, items, copy_tree(processed.tensors, place), place, pixels)
+    scope, items = reidentify(expander, inputs, path)
+    needs_tensors = with_tensors or "mm_kwargs" in inputs
+    processed = expander.store.process(items["audio"][0], scope, with_tensors=needs_tensors)
+    return renewed(inputs, items, copy_tree(processed.tensors, path), path, with_tensors)
 
 
-def _check_one_clip(data: Mapping[str, Sequence[object]], place: str) -> None:
+def _check_one_clip(data: Mapping[str, Sequence[object]], path: str) -> None:
     counts = {modality: len(items) for modality, items in data.items()}
     if counts != {"audio": 1}:
         has = " and ".join(f"{count} {modality}" for modality, count in counts.items()) or "no"
-        raise InputError(f"{place} has {has} items, but this model takes exactly one audio item")
+        raise InputError(f"{path} has {has} items, but this model takes exactly one audio item")
 
 
 def _positions(model: ModelInfo) -> Any:
@@ -91,7 +92,7 @@ def _positions(model: ModelInfo) -> Any:
 
 
 def _decoder_ids(
-    expander: Expander, model: ModelInfo, prompt: Mapping[str, Any] | None, place: str
+    expander: Expander, model: ModelInfo, prompt: Mapping[str, Any] | None, path: str
 ) -> list[int]:
     """The given ids with one start token, which goes after any earlier context."""
     tokenizer = expander.splicer.tokenizer
@@ -102,7 +103,7 @@ def _decoder_ids(
     start = opening[0]
     if ids.count(start) > 1:
         text = tokenizer.decode([start], skip_special_tokens=False)
-        raise InputError(f"{place or 'the prompt'} has {ids.count(start)} {text!r}, but needs one")
+        raise InputError(f"{path or 'the prompt'} has {ids.count(start)} {text!r}, but needs one")
     if start in ids:
         return ids
     context_token = getattr(model.generation_config, "prev_sot_token_id", None)

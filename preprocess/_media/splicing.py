@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from promptwire.inputs._processed import PlaceholderRange
+from promptwire.inputs import PlaceholderRange
 from promptwire.preprocess._media.processor import ItemProcessor
-from promptwire.preprocess._tokenizer import TextTokenizer
+from promptwire.preprocess._tokenize import TextTokenizer
 
 _WINDOW = 8
 _REACH = _WINDOW + 1

@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from promptwire.inputs._copying import check_image_size
-from promptwire.inputs._errors import InputError
-from promptwire.inputs._extras import needs_extra
-from promptwire.inputs._lazy import Array
-from promptwire.inputs._limits import Limits
+from promptwire.inputs import InputError, Limits
+from promptwire.inputs._system import Array, needs_extra
+from promptwire.inputs._values import check_image_size
 
 if TYPE_CHECKING:
     from av import VideoFrame
@@ -26,13 +24,13 @@ _MICROSECONDS = 1_000_000
 class VideoFile:
     """An open file's first video stream. Counting its frames decodes none of them."""
 
-    def __init__(self, container: "InputContainer", place: str, limits: Limits) -> None:
+    def __init__(self, container: "InputContainer", path: str, limits: Limits) -> None:
         if not container.streams.video or not container.streams.video[0].codec_context:
-            raise InputError(f"{place} has no video stream that can be decoded")
-        self._container, self._place = container, place
+            raise InputError(f"{path} has no video stream that can be decoded")
+        self._container, self._place = container, path
         self._stream = stream = container.streams.video[0]
         self.size = stream.codec_context.width, stream.codec_context.height
-        check_image_size(self.size, place, limits)
+        check_image_size(self.size, path, limits)
         stream.codec_context.options = {"max_pixels": str(_padded_pixels(limits))}
 
         self._times: list[int] = []
@@ -41,13 +39,13 @@ class VideoFile:
         self._times.sort()
         self.count = len(self._times)
         if not self.count:
-            raise InputError(f"{place} has no frames")
+            raise InputError(f"{path} has no frames")
         span = (self._times[-1] - self._times[0]) * (stream.time_base or 0)
         rate = stream.average_rate or (span and (self.count - 1) / span)
         self.fps = float(rate) if rate else None
         if span > limits.max_video_seconds:
             raise InputError(
-                f"{place} is {float(span):g} seconds long, "
+                f"{path} is {float(span):g} seconds long, "
                 f"but limits.max_video_seconds is {limits.max_video_seconds:g}"
             )
 
@@ -104,7 +102,7 @@ class VideoFile:
 
 
 @contextmanager
-def open_video(content: bytes, place: str, limits: Limits) -> Iterator[VideoFile]:
+def open_video(content: bytes, path: str, limits: Limits) -> Iterator[VideoFile]:
     with needs_extra("video", "Reading a video file"):
         import av
     options = {
@@ -114,9 +112,9 @@ def open_video(content: bytes, place: str, limits: Limits) -> Iterator[VideoFile
     }
     try:
         with av.open(io.BytesIO(content), "r", options=options, metadata_errors="ignore") as file:
-            yield VideoFile(file, place, limits)
+            yield VideoFile(file, path, limits)
     except av.FFmpegError as error:
-        raise InputError(f"{place} cannot be decoded as a video: {error.strerror}") from error
+        raise InputError(f"{path} cannot be decoded as a video: {error.strerror}") from error
 
 
 def _padded_pixels(limits: Limits) -> int:

@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from promptwire.inputs._errors import InputError
-from promptwire.inputs._media_checks import split_items
-from promptwire.inputs._prompts import Prompt
+from promptwire.inputs import InputError, Prompt
+from promptwire.inputs._checks import split_items
 from promptwire.inputs._values import check_keys, check_text
 
 

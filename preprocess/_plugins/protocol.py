@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol, runtime_checkable
 
-from promptwire.inputs._prompts import Prompt
+from promptwire.inputs import Prompt
 
 
 @runtime_checkable

@@ -8,12 +8,16 @@ from functools import partial
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, cast
 
-from promptwire.inputs._errors import InputError, PromptwireError, UnsupportedError
-from promptwire.inputs._limits import Limits
-from promptwire.inputs._prompts import DataPrompt
-from promptwire.inputs._sampling import SamplingParams
-from promptwire.inputs._validation import CheckedPrompt, checked_prompt
-from promptwire.inputs._values import at, check_mapping, check_name, describe, suggestion
+from promptwire.inputs import (
+    DataPrompt,
+    InputError,
+    Limits,
+    PromptwireError,
+    SamplingParams,
+    UnsupportedError,
+)
+from promptwire.inputs._checks import CheckedPrompt, checked_prompt
+from promptwire.inputs._values import check_mapping, check_name, describe, join_path, suggestion
 from promptwire.preprocess._plugins.formats import MediaFormat
 from promptwire.preprocess._plugins.protocol import IOProcessor
 
@@ -82,11 +86,11 @@ class PluginRegistry:
         with self._lock:
             self._plugins[name] = _checked_plugin(name, plugin)
 
-    def resolve(self, prompt: DataPrompt, place: str) -> tuple[CheckedPrompt, ResolvedPlugin]:
+    def resolve(self, prompt: DataPrompt, path: str) -> tuple[CheckedPrompt, ResolvedPlugin]:
         """The checked prompt that a checked data prompt stands for."""
         name = prompt["data_format"]
-        plugin = self._find(name, place)
-        subject = f"the {name!r} plugin" + (f" of {place}" if place else "")
+        plugin = self._find(name, path)
+        subject = f"the {name!r} plugin" + (f" of {path}" if path else "")
         with _blaming(subject):
             made = plugin.pre_process(prompt["data"])
         try:
@@ -97,17 +101,17 @@ class PluginRegistry:
             raise InputError(f"{subject} gave another data prompt, but must give a final one")
         if carried := {key: prompt.get(key) for key in _CARRIED_KEYS if key in prompt}:
             _carry_over(carried, checked, subject)
-            checked = checked_prompt(checked, place, self._limits, copy=False)
+            checked = checked_prompt(checked, path, self._limits, copy=False)
         return cast(CheckedPrompt, checked), ResolvedPlugin(name, plugin, prompt["data"])
 
-    def _find(self, name: str, place: str) -> IOProcessor:
+    def _find(self, name: str, path: str) -> IOProcessor:
         with self._lock:
             if name not in self._plugins:
                 build = self._built_in.get(name)
-                self._plugins[name] = build() if build else self._installed(name, place)
+                self._plugins[name] = build() if build else self._installed(name, path)
             return self._plugins[name]
 
-    def _installed(self, name: str, place: str) -> IOProcessor:
+    def _installed(self, name: str, path: str) -> IOProcessor:
         installed = entry_points(group=ENTRY_POINT_GROUP)
         found = {point.value: point for point in installed if point.name == name}
         if len(found) > 1:
@@ -120,7 +124,9 @@ class PluginRegistry:
         known = sorted({*self._plugins, *self._built_in, *installed.names})
         hint = suggestion(name, known)
         listing = f"; the known ones are {', '.join(known)}" if hint.endswith("?") else ""
-        raise InputError(f"unknown {at(place, 'data_format')} {name[:100]!r}{listing}; {hint}")
+        raise InputError(
+            f"unknown {join_path(path, 'data_format')} {name[:100]!r}{listing}; {hint}"
+        )
 
 
 def _openai_chat() -> IOProcessor:

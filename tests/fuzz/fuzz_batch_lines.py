@@ -18,7 +18,7 @@ with atheris.instrument_imports(include=["promptwire.inputs", "promptwire.batch"
     from promptwire.batch._rows import read_row
     from promptwire.batch._source import Source
     from promptwire.inputs import InputError, Limits, SamplingParams
-    from promptwire.inputs._input_checks import checked_request
+    from promptwire.inputs._checks.processed import checked_request
 
 DATA = Path(__file__).parents[1] / "data"
 LIMITS = Limits(max_image_pixels=10**5, max_token_ids=10**5)

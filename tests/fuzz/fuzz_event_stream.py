@@ -2,7 +2,7 @@
 
     PYTHONPATH=tests python tests/fuzz/fuzz_event_stream.py "$(mktemp -d)" -max_total_time=120
 
-The first argument is a folder for the corpus. A finding belongs in tests/engine_bridge/http.
+The first argument is a folder for the corpus. A finding belongs in the http engine's tests.
 """
 
 import json
@@ -12,11 +12,11 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["promptwire.engine_bridge._http"]):
-    from promptwire.engine_bridge._http._events import EventParser, EventTooLargeError
-    from promptwire.engine_bridge._http._faults import MalformedReplyError
-    from promptwire.engine_bridge._http._replies import parse_object, required
-    from promptwire.engine_bridge._http._vllm_replies import (
+with atheris.instrument_imports(include=["promptwire.engine_bridge._engines.http"]):
+    from promptwire.engine_bridge._engines.http.events import EventParser, EventTooLargeError
+    from promptwire.engine_bridge._engines.http.faults import MalformedReplyError
+    from promptwire.engine_bridge._engines.http.replies import parse_object, required
+    from promptwire.engine_bridge._engines.http.vllm_replies import (
         cached_tokens,
         output_of,
         prompt_logprobs,

@@ -2,7 +2,7 @@
 
     python tests/fuzz/fuzz_prompt_json.py "$(mktemp -d)" -max_total_time=120
 
-The first argument is a folder for the corpus. A finding belongs in tests/inputs/json_form.
+The first argument is a folder for the corpus. A finding belongs in tests/inputs/json.
 """
 
 import base64

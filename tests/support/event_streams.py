@@ -1,6 +1,6 @@
 """The event-stream parser's slow twin, for its property test and its fuzzer."""
 
-from promptwire.engine_bridge._http._events import EventParser
+from promptwire.engine_bridge._engines.http.events import EventParser
 
 
 def events_of(chunks, limit=2**20):

@@ -6,8 +6,9 @@ import shutil
 import tempfile
 
 from promptwire import InputPreprocessor, Limits
-from promptwire.inputs._validation import checked_prompt
-from promptwire.preprocess._pipeline import Pipeline, pipeline_of
+from promptwire.inputs._checks.prompts import checked_prompt
+from promptwire.preprocess import pipeline_of
+from promptwire.preprocess._prepare import Pipeline
 from support import tiny_media
 from support.models import SMOLVLM, WHISPER
 
@@ -60,7 +61,7 @@ def fresh(name="llava", *, limits=None, **media_options):
 
 def without_pixels(pre, prompt):
     """What a bridge prepares for an engine that processes media itself."""
-    return pipeline_of(pre).prepare(checked_prompt(prompt), pixels=False).inputs
+    return pipeline_of(pre).prepare(checked_prompt(prompt), with_tensors=False).inputs
 
 
 def image_prompt(*images, text="Look.", spelling="<image>", **keys):

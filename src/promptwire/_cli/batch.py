@@ -10,8 +10,7 @@ import click
 from promptwire._cli.options import ModelOptions, SamplingOptions, model_options, sampling_options
 from promptwire._terminal import printable
 from promptwire.inputs import SamplingParams
-from promptwire.inputs._json import decode, parse
-from promptwire.inputs._json._decoding import params_from_fields
+from promptwire.inputs._json import decode, params_from_fields, parse
 
 if TYPE_CHECKING:
     from promptwire.batch import BatchSummary, LineError

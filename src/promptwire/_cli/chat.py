@@ -19,7 +19,7 @@ from promptwire.inputs._values import check_text, suggestion
 
 if TYPE_CHECKING:
     from promptwire.engine_bridge import Bridge
-    from promptwire.engine_bridge._blocking import Session
+    from promptwire.engine_bridge._bridge import Session
 
 _HELP = """\
 /image PATH  attach an image to your next message

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from promptwire._cli._model_options import _bridge_options, _engine_flags
+from promptwire._cli.model_options import _bridge_options, _engine_flags
 from promptwire._option_groups import Callback, add_group
 from promptwire._terminal import printable
 

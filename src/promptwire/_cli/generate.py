@@ -6,11 +6,11 @@ from contextlib import closing
 
 import click
 
-from promptwire._cli._input import read_standard_input
-from promptwire._cli._trace import Trace, tracing
 from promptwire._cli.options import ModelOptions, SamplingOptions, model_options, sampling_options
+from promptwire._cli.standard_input import read_standard_input
+from promptwire._cli.trace import Trace, tracing
 from promptwire._terminal import printable
-from promptwire.engine_bridge._results import Delta
+from promptwire.engine_bridge import Delta
 from promptwire.inputs import Prompt, validate_prompt
 
 

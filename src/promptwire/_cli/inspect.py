@@ -10,18 +10,16 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
 
-from promptwire._cli._input import read_standard_input
-from promptwire._cli._token_view import draw
 from promptwire._cli.options import ModelOptions, preprocessor_options
-from promptwire.inputs import ContextLengthError, InputError
-from promptwire.inputs._input_checks import checked_request
-from promptwire.inputs._json import decode, parse
-from promptwire.inputs._json._document import is_envelope, open_envelope
-from promptwire.inputs._limits import DEFAULT_LIMITS
+from promptwire._cli.standard_input import read_standard_input
+from promptwire._cli.token_view import draw
+from promptwire.inputs import DEFAULT_LIMITS, ContextLengthError, InputError
+from promptwire.inputs._checks import checked_request
+from promptwire.inputs._json import decode, is_envelope, open_envelope, parse
 
 if TYPE_CHECKING:
     from promptwire.preprocess import InputPreprocessor
-    from promptwire.preprocess._truncation import Side
+    from promptwire.preprocess._prepare import Side
 
 _MEDIA_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -65,7 +63,7 @@ def command(
     if text == "-":
         text = read_standard_input()
 
-    from promptwire._cli._inspection import inspect_prompt
+    from promptwire._cli.inspection import inspect_prompt
 
     preprocessor = model.preprocessor()
     if file is None:
@@ -109,7 +107,7 @@ def _build_prompt(
     chat: bool,
     system: str | None,
 ) -> dict[str, Any]:
-    from promptwire.preprocess._pipeline import pipeline_of
+    from promptwire.preprocess import pipeline_of
 
     if chat or system is not None:
         parts: list[dict[str, Any]] = [

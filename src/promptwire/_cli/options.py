@@ -10,13 +10,13 @@ Each decorator adds a group of flags, and hands the command one object in their 
             params = sampling.params(bridge.capabilities, model.profile)
 """
 
-from promptwire._cli._model_options import (
+from promptwire._cli.model_options import (
     DEFAULT_MODEL,
     ModelOptions,
     model_options,
     preprocessor_options,
 )
-from promptwire._cli._sampling_options import SamplingOptions, sampling_options
+from promptwire._cli.sampling_options import SamplingOptions, sampling_options
 
 __all__ = [
     "DEFAULT_MODEL",

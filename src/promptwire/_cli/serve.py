@@ -12,7 +12,7 @@ import click
 from promptwire._cli.options import ModelOptions, model_options
 from promptwire._option_groups import Callback, add_group
 from promptwire._terminal import printable
-from promptwire.inputs._extras import needs_extra
+from promptwire.inputs._system import needs_extra
 from promptwire.tgi._limits import RequestLimits
 
 _KEY_VARIABLE = "PROMPTWIRE_SERVE_API_KEY"

@@ -13,10 +13,16 @@ from promptwire.batch._source import FilePath
 from promptwire.batch._worker import BridgeWorker
 from promptwire.engine_bridge import AsyncBridge, Bridge
 from promptwire.inputs import InputError, SamplingParams
-from promptwire.inputs._keywords import checks_keywords
-from promptwire.inputs._values import check_bool, check_ids, check_int, check_keys, describe
+from promptwire.inputs._values import (
+    check_bool,
+    check_ids,
+    check_int,
+    check_keys,
+    checks_keywords,
+    describe,
+)
 from promptwire.preprocess import InputPreprocessor
-from promptwire.preprocess._truncation import Side
+from promptwire.preprocess._prepare import Side
 
 
 class RunOptions(TypedDict, total=False):

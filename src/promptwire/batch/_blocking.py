@@ -5,8 +5,8 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from promptwire.engine_bridge._loop_thread import LoopThread
 from promptwire.inputs import EngineError
+from promptwire.inputs._system.concurrency import LoopThread
 
 _T = TypeVar("_T")
 

@@ -8,11 +8,9 @@ from promptwire.batch._records import BatchSummary, LineError, Record, Tally
 from promptwire.batch._runner import Job, in_order, progress_bar, read_source
 from promptwire.batch._source import FilePath
 from promptwire.batch._worker import BridgeWorker
-from promptwire.engine_bridge import AsyncBridge, Capabilities, EngineOutput, EngineRequest
-from promptwire.engine_bridge._call import Request
-from promptwire.engine_bridge._protocol import Feature
-from promptwire.inputs import EngineError, SamplingParams
-from promptwire.inputs._processed import ids_of, prompt_side
+from promptwire.engine_bridge import AsyncBridge, Capabilities, EngineOutput, EngineRequest, Feature
+from promptwire.engine_bridge._request import Request
+from promptwire.inputs import EngineError, SamplingParams, ids_of, prompt_side
 from promptwire.preprocess import InputPreprocessor
 
 _THREADS = 8

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from promptwire.engine_bridge import AsyncBridge
-from promptwire.preprocess._pipeline import pipeline_of
+from promptwire.preprocess import pipeline_of
 
 # Lowering one of these is how a run that ran out of memory gets to its end.
 CAPACITY_OPTIONS = frozenset(

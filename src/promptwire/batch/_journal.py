@@ -16,8 +16,8 @@ from promptwire.batch._locking import try_lock
 from promptwire.batch._records import VERSION, Record, record_of
 from promptwire.batch._source import FilePath, Line
 from promptwire.inputs import InputError
-from promptwire.inputs._atomic import replace_file
 from promptwire.inputs._json import dump, parse
+from promptwire.inputs._system import replace_file
 
 _FORMAT = "promptwire-batch"
 _START_AGAIN = "choose another output, or start again with --overwrite (overwrite=True)"

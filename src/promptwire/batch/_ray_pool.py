@@ -15,9 +15,9 @@ from promptwire.batch._runner import Job
 from promptwire.batch._source import Line
 from promptwire.batch._worker import BridgeWorker
 from promptwire.engine_bridge import AsyncBridge
-from promptwire.engine_bridge._options import BridgeOptions, Model
-from promptwire.engine_bridge._tasks import cancel_all
+from promptwire.engine_bridge._bridge import BridgeOptions, Model
 from promptwire.inputs import EngineError, PromptwireError
+from promptwire.inputs._system.concurrency import cancel_all
 
 _ATTEMPTS = 3
 _PATIENCE_SECONDS = 120

@@ -15,7 +15,7 @@ from promptwire.batch._records import BatchSummary
 from promptwire.batch._runner import run
 from promptwire.batch._source import FilePath
 from promptwire.engine_bridge import AsyncBridge
-from promptwire.engine_bridge._options import BridgeOptions, Model
+from promptwire.engine_bridge._bridge import BridgeOptions, Model
 from promptwire.inputs import EngineError, InputError, SamplingParams
 from promptwire.inputs._values import check_int
 

@@ -11,15 +11,14 @@ from promptwire.batch._records import Record, error_record
 from promptwire.batch._runner import Job
 from promptwire.batch._worker import BridgeWorker, is_missing_library
 from promptwire.engine_bridge import Bridge
-from promptwire.engine_bridge._call import Request
-from promptwire.engine_bridge._options import BridgeOptions, Model
-from promptwire.engine_bridge._tasks import all_or_none
+from promptwire.engine_bridge._bridge import BridgeOptions, Model
+from promptwire.engine_bridge._request import Request
 from promptwire.inputs import InputError, SamplingParams, UnsupportedError
-from promptwire.inputs._json import dump
-from promptwire.inputs._json._decoding import params_from_fields
-from promptwire.inputs._validation import PROMPT_KEYS
+from promptwire.inputs._checks import PROMPT_KEYS
+from promptwire.inputs._json import dump, params_from_fields
+from promptwire.inputs._system.concurrency import all_or_none
 from promptwire.inputs._values import describe
-from promptwire.preprocess._truncation import Side
+from promptwire.preprocess._prepare import Side
 
 _ADDED = ("generated_text", "finish_reason", "error", "result")
 # Under these keys an array of numbers was a list. Elsewhere it may be media or embeddings.

@@ -5,10 +5,8 @@ from typing import Any, cast
 
 from promptwire.batch._source import MAX_LINE_CHARS, Line
 from promptwire.inputs import InputError, Limits, ProcessorInputs, Prompt, SamplingParams
-from promptwire.inputs._json import decode, parse
-from promptwire.inputs._json._decoding import params_from_fields
-from promptwire.inputs._json._document import is_envelope, open_envelope
-from promptwire.inputs._validation import PROMPT_KEYS
+from promptwire.inputs._checks import PROMPT_KEYS
+from promptwire.inputs._json import decode, is_envelope, open_envelope, params_from_fields, parse
 from promptwire.inputs._values import check_keys
 
 _ROW_KEYS = ("id", "sampling_params")

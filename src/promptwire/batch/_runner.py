@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 from promptwire.batch._journal import Journal, open_journal
 from promptwire.batch._records import BatchSummary, Record, Tally
 from promptwire.batch._source import FilePath, Line, Source, open_source
-from promptwire.engine_bridge._call import CallReader
-from promptwire.engine_bridge._tasks import cancel_all
+from promptwire.engine_bridge._request import CallReader
 from promptwire.inputs import EngineError, Limits, SamplingParams
-from promptwire.inputs._json._encoding import encode_params
-from promptwire.preprocess._truncation import Side, budget_for
+from promptwire.inputs._json import encode_params
+from promptwire.inputs._system.concurrency import cancel_all
+from promptwire.preprocess._prepare import Side, budget_for
 
 if TYPE_CHECKING:
     from tqdm import tqdm

@@ -10,7 +10,7 @@ from promptwire.batch._rows import read_row
 from promptwire.batch._runner import Job
 from promptwire.batch._source import Line
 from promptwire.engine_bridge import AsyncBridge
-from promptwire.engine_bridge._call import Request
+from promptwire.engine_bridge._request import Request
 from promptwire.inputs import InputError, SamplingParams, UnsupportedError
 
 # A longer line may hold tensors or images, which would stall the loop while they are decoded.

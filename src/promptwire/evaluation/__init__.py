@@ -1,6 +1,6 @@
 """Evaluation runs from the configs and prompt files of llm-jp-eval-inference."""
 
-from promptwire.inputs._extras import needs_extra
+from promptwire.inputs._system import needs_extra
 
 with needs_extra("eval", "An evaluation run"):
     # First, or the profiles' reader, which is shared, would ask for its own extra.

@@ -11,7 +11,7 @@ from promptwire.evaluation._sections import Root, TokenizeKwargs, Tokenizer, rea
 from promptwire.evaluation._settings import NO_EFFECT, ModelSettings
 from promptwire.evaluation._tensorrt import read_tensorrt
 from promptwire.inputs import InputError, UnsupportedError
-from promptwire.inputs._dtypes import check_dtype
+from promptwire.inputs._values import check_dtype
 from promptwire.profiles._files import read_settings
 
 # Passed to a chat template, these would be taken for variables and do nothing.

@@ -11,15 +11,14 @@ from promptwire.batch._records import BatchSummary
 from promptwire.batch._runner import Job, run
 from promptwire.batch._worker import BridgeWorker
 from promptwire.engine_bridge import AsyncBridge
-from promptwire.engine_bridge._plan import Planner
+from promptwire.engine_bridge._request import Planner
 from promptwire.evaluation._config import Config
 from promptwire.evaluation._datasets import Dataset
 from promptwire.inputs import InputError
-from promptwire.inputs._atomic import replace_file
 from promptwire.inputs._json import dump, encode
+from promptwire.inputs._system import replace_file
 from promptwire.inputs._values import check_text
-from promptwire.preprocess import InputPreprocessor
-from promptwire.preprocess._pipeline import pipeline_of
+from promptwire.preprocess import InputPreprocessor, pipeline_of
 
 # The tool seeds its whole process with this, so its runs repeat even with no seed in the config.
 _DEFAULT_SEED = 42

@@ -8,15 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from promptwire.engine_bridge import AsyncBridge
-from promptwire.engine_bridge._selection import (
-    EngineChoice,
-    check_engine,
-    why_not_vllm,
-)
-from promptwire.engine_bridge._setup import EngineSetup
+from promptwire.engine_bridge._engines import EngineChoice, check_engine, why_not_vllm
+from promptwire.engine_bridge._engines.shared import EngineSetup
 from promptwire.evaluation._settings import ModelSettings
 from promptwire.inputs import InputError, UnsupportedError
-from promptwire.inputs._dtypes import check_dtype
+from promptwire.inputs._values import check_dtype
 from promptwire.preprocess import InputPreprocessor
 
 _GIVE_A_MODEL = "give the Hugging Face model's name or folder there, or with --model"

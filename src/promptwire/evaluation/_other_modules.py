@@ -4,7 +4,7 @@ from promptwire.batch._identity import CAPACITY_OPTIONS
 from promptwire.evaluation._sections import Root, TransformersModel, VllmModel, read_section
 from promptwire.evaluation._settings import NO_EFFECT, EngineSetting, ModelSettings
 from promptwire.inputs import SamplingParams, UnsupportedError
-from promptwire.inputs._json._decoding import params_from_fields
+from promptwire.inputs._json import params_from_fields
 from promptwire.profiles._generation import SAMPLING_FIELDS, Generation, to_sampling_params
 
 _OUR_OWN = ("model", "revision", "dtype", "trust_remote_code", "max_model_len", "reasoning_parser")

@@ -16,15 +16,14 @@ from promptwire.batch._locking import try_lock
 from promptwire.batch._records import BatchSummary
 from promptwire.batch._runner import DEFAULT_CONCURRENCY
 from promptwire.batch._worker import BridgeWorker
-from promptwire.engine_bridge._selection import EngineChoice
+from promptwire.engine_bridge._engines import EngineChoice
 from promptwire.evaluation._config import Config, read_config
 from promptwire.evaluation._dataset_run import forget_dataset, reply_length, run_dataset
 from promptwire.evaluation._datasets import find_datasets, read_dataset
 from promptwire.evaluation._opening import Choices, locate_model, open_bridge
 from promptwire.evaluation._run_record import RunRecord
 from promptwire.inputs import InputError
-from promptwire.inputs._keywords import checks_keywords
-from promptwire.inputs._values import check_int
+from promptwire.inputs._values import check_int, checks_keywords
 
 _log = logging.getLogger("promptwire")
 

@@ -7,8 +7,8 @@ from typing import Any
 from promptwire.batch._records import BatchSummary
 from promptwire.engine_bridge import AsyncBridge
 from promptwire.evaluation._datasets import Dataset
-from promptwire.inputs._atomic import replace_file
 from promptwire.inputs._json import dump
+from promptwire.inputs._system import replace_file
 
 _SUMMED = ("num_prompt", "sum_input_len", "sum_seq_len")
 _GREATEST = ("max_input_len", "max_output_len", "max_seq_len")

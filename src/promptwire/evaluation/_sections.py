@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from promptwire.inputs import InputError
-from promptwire.inputs._values import at, check_keys, check_mapping, describe
+from promptwire.inputs._values import check_keys, check_mapping, describe, join_path
 from promptwire.profiles._numbers import Count, NonNegative, Number, Positive, PositiveCount, Share
 
 
@@ -146,7 +146,7 @@ def read_section(kind: type[_S], tree: object, place: str) -> _S:
             if isinstance(step, int):
                 place = f"{place}[{step}]"
             elif step in kind.model_fields:
-                place = at(place, step)
+                place = join_path(place, step)
         if first["type"] == "missing":
             raise InputError(f"{place} is missing") from None
         reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it must")

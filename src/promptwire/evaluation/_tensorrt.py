@@ -5,7 +5,7 @@ from typing import Any
 from promptwire.evaluation._sections import Root, Runner, RunnerGeneration, read_section
 from promptwire.evaluation._settings import NO_EFFECT, EngineSetting, ModelSettings
 from promptwire.inputs import InputError, SamplingParams, UnsupportedError
-from promptwire.inputs._json._decoding import params_from_fields
+from promptwire.inputs._json import params_from_fields
 from promptwire.inputs._values import suggestion
 
 _BUILT_ENGINE_ONLY = frozenset(

@@ -1,6 +1,6 @@
 """Model profiles: one class for a model family, with its defaults, variables and flags."""
 
-from promptwire.inputs._extras import needs_extra
+from promptwire.inputs._system import needs_extra
 
 with needs_extra("profiles", "A model profile"):
     from promptwire.profiles._generation import Generation

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from promptwire.inputs._errors import InputError
+from promptwire.inputs import InputError
 from promptwire.inputs._values import check_text, describe
 from promptwire.profiles._yaml import load_yaml
 

@@ -7,7 +7,7 @@ import click
 from pydantic.fields import FieldInfo
 
 from promptwire._option_groups import Callback, add_group
-from promptwire.inputs._errors import PromptwireError
+from promptwire.inputs import PromptwireError
 from promptwire.profiles._generation import Generation
 from promptwire.profiles._layers import from_text
 

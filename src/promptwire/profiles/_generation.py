@@ -4,8 +4,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from promptwire.inputs._errors import InputError, UnsupportedError
-from promptwire.inputs._sampling import SamplingParams
+from promptwire.inputs import InputError, SamplingParams, UnsupportedError
 from promptwire.profiles._numbers import (
     Count,
     Cutoff,

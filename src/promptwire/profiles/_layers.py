@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
-from promptwire.inputs._errors import InputError, UnsupportedError
+from promptwire.inputs import InputError, UnsupportedError
 from promptwire.inputs._values import check_keys, check_mapping, describe, suggestion
 from promptwire.profiles._files import parse_settings
 from promptwire.profiles._generation import Generation

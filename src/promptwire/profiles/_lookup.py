@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from promptwire.inputs._errors import InputError, PromptwireError
+from promptwire.inputs import InputError, PromptwireError
 from promptwire.inputs._values import suggestion
 from promptwire.profiles._profile import ModelProfile
 from promptwire.profiles._shipped import SHIPPED

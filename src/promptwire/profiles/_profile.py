@@ -18,8 +18,7 @@ from pydantic_settings import (
 )
 
 from promptwire._option_groups import Callback
-from promptwire.inputs._errors import InputError, UnsupportedError
-from promptwire.inputs._sampling import SamplingParams
+from promptwire.inputs import InputError, SamplingParams, UnsupportedError
 from promptwire.inputs._values import check_mapping
 from promptwire.profiles import _resources
 from promptwire.profiles._files import parse_settings, read_settings

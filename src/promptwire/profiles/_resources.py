@@ -8,7 +8,7 @@ from typing import Any
 
 from packaging.requirements import Requirement
 
-from promptwire.inputs._errors import UnsupportedError
+from promptwire.inputs import UnsupportedError
 
 # The part of a GPU's memory that vLLM's workers on it take between them.
 _GPU_MEMORY = 0.9

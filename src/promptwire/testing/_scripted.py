@@ -10,22 +10,21 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias, get_args
 
-from promptwire.engine_bridge._protocol import (
+from promptwire.engine_bridge import (
     Capabilities,
     EngineOutput,
     EngineRequest,
     Feature,
     FinishReason,
 )
-from promptwire.inputs import EngineError, InputError
-from promptwire.inputs._processed import EMBEDDING_ID, decoder_side, ids_of
+from promptwire.inputs import EMBEDDING_ID, EngineError, InputError, decoder_side, ids_of
 from promptwire.inputs._values import check_int
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-    from promptwire.engine_bridge._setup import EngineSetup
-    from promptwire.preprocess._tokenizer import TextTokenizer
+    from promptwire.engine_bridge._engines.shared import EngineSetup
+    from promptwire.preprocess._tokenize import TextTokenizer
 
 _CAPABILITIES = Capabilities(
     name="scripted",
@@ -133,8 +132,8 @@ class ScriptedEngine:
         self.closed = True
         self.kill(EngineError("the scripted engine is closed"))
 
-    def _adopt(self, setup: EngineSetup) -> None:
-        from promptwire.preprocess._pipeline import pipeline_of
+    def use_setup(self, setup: EngineSetup) -> None:
+        from promptwire.preprocess import pipeline_of
 
         self._tokenizer = pipeline_of(setup.preprocessor).tokenizer
         self._end_ids = setup.preprocessor.model.eos_token_ids
@@ -161,7 +160,7 @@ class ScriptedEngine:
         if self._tokenizer is None:
             if self._given_tokenizer is None:
                 raise InputError("a ScriptedEngine that no bridge has opened needs tokenizer=")
-            from promptwire.preprocess._tokenizer import TextTokenizer
+            from promptwire.preprocess._tokenize import TextTokenizer
 
             self._tokenizer = TextTokenizer(self._given_tokenizer)
         return self._tokenizer

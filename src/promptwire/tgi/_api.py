@@ -6,8 +6,8 @@ from collections.abc import AsyncGenerator, Coroutine, Generator, Mapping
 from typing import TYPE_CHECKING, Any, overload
 
 from promptwire.engine_bridge import AsyncBridge, Bridge
-from promptwire.inputs._errors import InputError
-from promptwire.inputs._extras import needs_extra
+from promptwire.inputs import InputError
+from promptwire.inputs._system import needs_extra
 from promptwire.inputs._values import describe
 from promptwire.tgi._limits import RequestLimits
 from promptwire.tgi._request import read_request

@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from promptwire.inputs._errors import EngineError, InputError, UnsupportedError
+from promptwire.inputs import EngineError, InputError, UnsupportedError
 from promptwire.inputs._json import dump
 
 _T = TypeVar("_T")

@@ -1,7 +1,7 @@
 """A text's tokens with their places in it, for /tokenize."""
 
-from promptwire.inputs._errors import InputError
-from promptwire.preprocess._tokenizer import TextTokenizer
+from promptwire.inputs import InputError
+from promptwire.preprocess._tokenize import TextTokenizer
 from promptwire.tgi._shapes import SimpleToken
 
 

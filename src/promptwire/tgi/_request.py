@@ -4,9 +4,8 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from promptwire.inputs._errors import InputError
+from promptwire.inputs import MAX_SEED, InputError, StructuredOutputs
 from promptwire.inputs._json import parse
-from promptwire.inputs._sampling import MAX_SEED, StructuredOutputs
 from promptwire.inputs._values import (
     check_bool,
     check_float,

@@ -4,9 +4,8 @@ import secrets
 from collections.abc import Mapping
 from typing import Any
 
-from promptwire.engine_bridge._protocol import Capabilities
-from promptwire.inputs._errors import InputError, UnsupportedError
-from promptwire.inputs._sampling import SamplingParams
+from promptwire.engine_bridge import Capabilities
+from promptwire.inputs import InputError, SamplingParams, UnsupportedError
 from promptwire.inputs._values import check_keys
 from promptwire.tgi._request import Parameters, Request
 

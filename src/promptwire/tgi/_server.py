@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import uvicorn
 from fastapi import FastAPI
 
-from promptwire.inputs._errors import InputError
+from promptwire.inputs import InputError
 
 _BACKLOG = 2048
 _LAST_WORD_SECONDS = 2

@@ -5,10 +5,17 @@ from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
 
 from promptwire.engine_bridge import AsyncBridge
-from promptwire.engine_bridge._tasks import all_or_none
-from promptwire.inputs import ContextLengthError, InputError, ProcessorInputs, SamplingParams
-from promptwire.inputs._processed import decoder_side, ids_of, prompt_side
-from promptwire.preprocess._pipeline import pipeline_of
+from promptwire.inputs import (
+    ContextLengthError,
+    InputError,
+    ProcessorInputs,
+    SamplingParams,
+    decoder_side,
+    ids_of,
+    prompt_side,
+)
+from promptwire.inputs._system.concurrency import all_or_none
+from promptwire.preprocess import pipeline_of
 from promptwire.tgi._limits import RequestLimits
 from promptwire.tgi._request import Request
 from promptwire.tgi._sampling import TGI_DEFAULTS, sequence_params

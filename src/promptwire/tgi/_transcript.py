@@ -3,9 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from promptwire.engine_bridge._results import Delta
-from promptwire.engine_bridge._text import Detokenizer
-from promptwire.preprocess._tokenizer import TextTokenizer
+from promptwire.engine_bridge import Delta
+from promptwire.preprocess._tokenize import Detokenizer, TextTokenizer
 from promptwire.tgi._shapes import FinishReason, PrefillToken, SequenceDetails, Token
 
 

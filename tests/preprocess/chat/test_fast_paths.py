@@ -7,11 +7,11 @@ from jinja2.exceptions import SecurityError
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from promptwire import InputError
-from promptwire.inputs._validation import checked_prompt
-from promptwire.preprocess._chat._environment import environment
-from promptwire.preprocess._chat._template import Template
-from promptwire.preprocess._pipeline import pipeline_of
-from promptwire.preprocess._tokenizer import TextTokenizer
+from promptwire.inputs._checks.prompts import checked_prompt
+from promptwire.preprocess import pipeline_of
+from promptwire.preprocess._chat.environment import environment
+from promptwire.preprocess._chat.template import Template
+from promptwire.preprocess._tokenize.tokenizer import TextTokenizer
 from support.chat_templates import assistant, user
 
 TEXTS = st.text(max_size=30) | st.text("ab 1\n<|>", max_size=200) | st.just("word " * 60)

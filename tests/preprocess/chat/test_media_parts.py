@@ -6,7 +6,7 @@ import torch
 from transformers import AutoProcessor
 
 from promptwire import Bridge, InputError, InputPreprocessor, Limits, SamplingParams
-from promptwire.preprocess._pipeline import pipeline_of
+from promptwire.preprocess import pipeline_of
 from promptwire.testing import ScriptedEngine
 from support.chat_templates import assistant, user
 from support.media import QUICK, SPOKEN_WAV, draw_shape

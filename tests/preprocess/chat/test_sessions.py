@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from promptwire import Bridge, InputError, SamplingParams
-from promptwire.preprocess._chat import ChatState, _renderer
-from promptwire.preprocess._tokenizer import TextTokenizer
+from promptwire.preprocess._chat import ChatState
+from promptwire.preprocess._chat import renderer as _renderer
+from promptwire.preprocess._tokenize.tokenizer import TextTokenizer
 from promptwire.testing import ScriptedEngine
 from support.chat_templates import (
     WEATHER_TOOL,

@@ -3,7 +3,7 @@ import functools
 import pytest
 
 from promptwire import InputPreprocessor
-from promptwire.preprocess._tokenizer import TextTokenizer
+from promptwire.preprocess._tokenize.tokenizer import TextTokenizer
 from support.models import BART, CROSS_ENCODER, T5
 from support.tokenizer_families import FAMILIES, reference
 

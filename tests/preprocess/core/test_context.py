@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from promptwire import ContextLengthError, InputError, UnsupportedError
-from promptwire.inputs._input_checks import checked_request
-from promptwire.preprocess._context import Context, append_reply, extend, restore
-from promptwire.preprocess._pipeline import pipeline_of
+from promptwire.inputs._checks.processed import checked_request
+from promptwire.preprocess import pipeline_of
+from promptwire.preprocess._prepare.context import Context, append_reply, extend, restore
 
 
 def grown(pre, *chunks, context=None, **options):

@@ -7,7 +7,7 @@ import transformers
 from huggingface_hub import errors
 
 from promptwire import InputError, InputPreprocessor
-from promptwire.preprocess._pipeline import pipeline_of
+from promptwire.preprocess import pipeline_of
 from support.tokenizer_families import reference
 
 load = InputPreprocessor.from_pretrained

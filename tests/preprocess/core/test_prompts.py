@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from promptwire import ContextLengthError, InputError, Limits
-from promptwire.preprocess._pipeline import pipeline_of
+from promptwire.preprocess import pipeline_of
 
 
 @pytest.mark.parametrize(

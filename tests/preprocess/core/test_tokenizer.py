@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from promptwire.preprocess import _encoders
-from promptwire.preprocess._long_text import encode_in_pieces, encode_in_windows
-from promptwire.preprocess._tokenizer import LONG_TEXT_CHARS, TextTokenizer
+from promptwire.preprocess._tokenize import encoders as _encoders
+from promptwire.preprocess._tokenize.long_text import encode_in_pieces, encode_in_windows
+from promptwire.preprocess._tokenize.tokenizer import LONG_TEXT_CHARS, TextTokenizer
 from support.tokenizer_families import PROSE, awkward_texts, long_texts, reference
 
 fewer = settings(max_examples=settings.default.max_examples // 3)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from promptwire import ContextLengthError, InputError
 from promptwire.inputs._processed import prompt_side
-from promptwire.preprocess._tokenizer import LONG_TEXT_CHARS
+from promptwire.preprocess._tokenize.tokenizer import LONG_TEXT_CHARS
 from support.tokenizer_families import PROSE
 
 sides = st.sampled_from(["left", "right"])

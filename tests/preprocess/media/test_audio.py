@@ -11,7 +11,7 @@ import soundfile
 import torch
 
 from promptwire import InputError, Limits, UnsupportedError
-from promptwire.preprocess._pipeline import pipeline_of
+from promptwire.preprocess import pipeline_of
 from support.media import SPOKEN_WAV, spoken_samples
 from support.media_families import (
     assert_equals_processor,

@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 from PIL import Image, PngImagePlugin
 
 from promptwire import ContextLengthError, InputError
-from promptwire.inputs._validation import checked_prompt
-from promptwire.preprocess._context import Context, extend
+from promptwire.inputs._checks.prompts import checked_prompt
+from promptwire.preprocess import pipeline_of
 from promptwire.preprocess._media import cores
 from promptwire.preprocess._media.processor import ItemProcessor
-from promptwire.preprocess._pipeline import pipeline_of
+from promptwire.preprocess._prepare.context import Context, extend
 from support.media import noise_image
 from support.media_families import (
     IMAGE_SPELLINGS,

@@ -7,9 +7,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from promptwire import ContextLengthError, InputError, Limits, UnsupportedError
-from promptwire.inputs._validation import checked_prompt
-from promptwire.preprocess._context import Context, append_reply, extend
-from promptwire.preprocess._pipeline import pipeline_of
+from promptwire.inputs._checks.prompts import checked_prompt
+from promptwire.preprocess import pipeline_of
+from promptwire.preprocess._prepare.context import Context, append_reply, extend
 from support.media import QUICK, noise_image
 from support.media_families import (
     IMAGE_SPELLINGS,

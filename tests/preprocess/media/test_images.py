@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageFile, ImageOps
 
 from promptwire import InputError, InputPreprocessor, Limits
-from promptwire.inputs._validation import checked_prompt
+from promptwire.inputs._checks.prompts import checked_prompt
 from support.media import noise_image
 from support.media_families import family, fresh, image_prompt, reference
 

@@ -14,7 +14,7 @@ from promptwire import (
     SamplingParams,
     UnsupportedError,
 )
-from promptwire.preprocess._pipeline import pipeline_of
+from promptwire.preprocess import pipeline_of
 from promptwire.testing import ScriptedEngine
 from support.media import SPOKEN_WAV, noise_image
 from support.media_families import family, fresh, image_prompt, reference

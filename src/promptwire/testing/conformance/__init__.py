@@ -17,22 +17,16 @@ kind of model that they name.
 
 from pkgutil import iter_modules
 
-from promptwire.inputs._extras import needs_extra
+from promptwire.inputs._system import needs_extra
 
 with needs_extra("testing", "The conformance suite"):
     import pytest
 
 pytest.register_assert_rewrite(*(f"{__name__}.{info.name}" for info in iter_modules(__path__)))
 
-from promptwire.testing.conformance._encoders import (  # noqa: E402
-    EncoderDecoderConformance,
-    ScoreConformance,
-)
+from promptwire.testing.conformance._encoders import EncoderDecoderConformance, ScoreConformance  # noqa: E402
 from promptwire.testing.conformance._lora import save_lora_adapter  # noqa: E402
-from promptwire.testing.conformance._media import (  # noqa: E402
-    SpeechConformance,
-    VisionConformance,
-)
+from promptwire.testing.conformance._media import SpeechConformance, VisionConformance  # noqa: E402
 from promptwire.testing.conformance._text import EngineConformance  # noqa: E402
 
 __all__ = [

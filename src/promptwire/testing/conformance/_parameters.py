@@ -6,8 +6,7 @@ from typing import Any
 import pytest
 import torch
 
-from promptwire.engine_bridge import Bridge, Result
-from promptwire.engine_bridge._protocol import ENGINE_PARAMETERS
+from promptwire.engine_bridge import ENGINE_PARAMETERS, Bridge, Result
 from promptwire.inputs import SamplingParams, UnsupportedError
 from promptwire.testing.conformance._meaning import adjusted, deviation, distribution
 from promptwire.testing.conformance._reference import Reference

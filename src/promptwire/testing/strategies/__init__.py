@@ -4,7 +4,7 @@ Each works with no argument. Given `preprocessor=`, it draws only what that mode
 room left for a reply, and raises `InvalidArgument` if the model accepts nothing of that kind.
 """
 
-from promptwire.inputs._extras import needs_extra
+from promptwire.inputs._system import needs_extra
 
 with needs_extra("testing", "promptwire.testing.strategies"):
     from promptwire.testing.strategies._chats import chat_prompts

@@ -4,8 +4,7 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from promptwire.inputs import SamplingParams
-from promptwire.inputs._sampling import MAX_SEED
+from promptwire.inputs import MAX_SEED, SamplingParams
 from promptwire.preprocess import InputPreprocessor
 from promptwire.testing.strategies._target import check_size, target_of
 from promptwire.testing.strategies._text import texts

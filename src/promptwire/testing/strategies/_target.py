@@ -7,10 +7,8 @@ from typing import Any, TypeVar
 from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 
-from promptwire.inputs import InputError, UnsupportedError
-from promptwire.inputs._limits import DEFAULT_LIMITS, Limits
-from promptwire.preprocess import InputPreprocessor
-from promptwire.preprocess._pipeline import pipeline_of
+from promptwire.inputs import DEFAULT_LIMITS, InputError, Limits, UnsupportedError
+from promptwire.preprocess import InputPreprocessor, pipeline_of
 
 _T = TypeVar("_T")
 

@@ -1,0 +1,11 @@
+"""The built-in engines, and the registry that finds an engine by name."""
+
+from promptwire.engine_bridge._engines.registry import (
+    EngineChoice,
+    auto_engine,
+    check_engine,
+    open_engine,
+    why_not_vllm,
+)
+
+__all__ = ["EngineChoice", "auto_engine", "check_engine", "open_engine", "why_not_vllm"]

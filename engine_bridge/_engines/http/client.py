@@ -1,0 +1,194 @@
+"""HTTP to one server. Its failures become ours here, and no secret leaves with them."""
+
+import asyncio
+import json
+import re
+import ssl
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from urllib.parse import quote
+
+import httpx
+
+from promptwire.engine_bridge._engines.http.events import EventParser, EventTooLargeError
+from promptwire.engine_bridge._engines.http.faults import MalformedReplyError, ServerFault
+from promptwire.engine_bridge._engines.http.options import API_KEY_VARIABLE, ServerOptions
+from promptwire.engine_bridge._engines.http.replies import Json, parse_object
+from promptwire.inputs import EngineError, InputError, PromptwireError
+
+MAX_REPLY_BYTES = 32 * 2**20
+"""Of one event, and of a whole reply unless the caller expects more."""
+
+_MAX_ERROR_BYTES = 2**20
+_MAX_QUOTED_CHARS = 500
+# Both servers drop an idle connection after five seconds, and a request must not race with that.
+_KEEP_ALIVE_SECONDS = 2.0
+
+
+class MissingRouteError(ServerFault):
+    """The server has no such route, or no such model."""
+
+
+class Client:
+    """Building one may block. A body is a JSON object, or one that is already encoded."""
+
+    def __init__(self, url: str, options: ServerOptions, tls: ssl.SSLContext) -> None:
+        self.url = url
+        self._options = options
+        self._secrets = _secret_pattern(options)
+        headers = httpx.Headers({"Content-Type": "application/json"})
+        if options.api_key is not None:
+            headers["Authorization"] = f"Bearer {options.api_key}"
+        headers.update(options.headers)
+        # A compressed reply could grow past any limit in one step.
+        headers["Accept-Encoding"] = "identity"
+        self._http = httpx.AsyncClient(
+            headers=headers,
+            verify=tls,
+            timeout=httpx.Timeout(None, connect=options.connect_timeout),
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=_KEEP_ALIVE_SECONDS),
+        )
+
+    async def ask(self, path: str, body: Json | None = None) -> Json:
+        """A call that waits for no model, so `connect_timeout` covers all of it."""
+        seconds = self._options.connect_timeout
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                return await self.call(path, body)
+        raise ServerFault(f"{self.url} did not answer {path} in {seconds:g} s (connect_timeout)")
+
+    async def call(
+        self, path: str, body: Json | bytes | None, limit: int = MAX_REPLY_BYTES
+    ) -> Json:
+        """GET, or POST if there is a body."""
+        async with self._response(path, body) as response:
+            data = await _read(response, limit)
+        if data is None:
+            raise MalformedReplyError(f"it is larger than {limit:,} bytes")
+        return self._without_error(parse_object(data), path)
+
+    async def stream(self, path: str, body: Json | bytes) -> AsyncGenerator[Json, None]:
+        """The reply's events. Leaving early closes the connection, which aborts the request."""
+        parser = EventParser(MAX_REPLY_BYTES)
+        async with self._response(path, body) as response:
+            if not response.headers.get("content-type", "").startswith("text/event-stream"):
+                self._without_error(
+                    parse_object(await _read(response, _MAX_ERROR_BYTES) or b""), path
+                )
+                raise MalformedReplyError("it is not an event stream")
+            try:
+                async for chunk in response.aiter_raw():
+                    for event in parser.feed(chunk):
+                        if event != b"[DONE]":
+                            yield self._without_error(parse_object(event), path)
+            except EventTooLargeError:
+                raise MalformedReplyError(
+                    f"an event is larger than {MAX_REPLY_BYTES:,} bytes"
+                ) from None
+
+    async def aclose(self) -> None:
+        await self._http.aclose()
+
+    def quote(self, text: str) -> str:
+        """A server's words, fit for an error: one short printable line, without secrets."""
+        if self._secrets is not None:
+            text = self._secrets.sub("[hidden]", text)
+        line = " ".join(text.split())
+        shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line[:_MAX_QUOTED_CHARS])
+        return shown + ("..." if len(line) > _MAX_QUOTED_CHARS else "")
+
+    @asynccontextmanager
+    async def _response(
+        self, path: str, body: Json | bytes | None
+    ) -> AsyncIterator[httpx.Response]:
+        content = json.dumps(body).encode() if isinstance(body, dict) else body
+        method = "GET" if body is None else "POST"
+        try:
+            async with self._http.stream(method, self.url + path, content=content) as response:
+                if response.status_code != 200:
+                    raise await self._refusal(response, path)
+                yield response
+            return
+        except (httpx.HTTPError, httpx.InvalidURL, ssl.SSLError) as error:
+            cause = self.quote(f"{type(error).__name__}: {error}".removesuffix(": "))
+        # httpx's error holds the request and its headers, so it must not be chained.
+        raise ServerFault(f"the connection to {self.url} failed ({cause})") from None
+
+    async def _refusal(self, response: httpx.Response, path: str) -> PromptwireError:
+        data = await _read(response, _MAX_ERROR_BYTES) or b""
+        try:
+            reason = _reason(parse_object(data))
+        except MalformedReplyError:
+            reason = data.decode(errors="replace")
+        wait = _retry_after(response.headers.get("retry-after", ""))
+        return self._error(response.status_code, reason, path, wait)
+
+    def _without_error(self, reply: Json, path: str) -> Json:
+        """Raise an error that came inside an HTTP 200."""
+        error = reply if reply.get("object") == "error" else reply.get("error")
+        if error is None:
+            return reply
+        code = error.get("code") if isinstance(error, dict) else None
+        status = code if isinstance(code, int) and 400 <= code < 600 else 500
+        raise self._error(status, _reason(reply), path)
+
+    def _error(self, status: int, reason: str, path: str, wait: float = 0.0) -> PromptwireError:
+        message = f"{self.url} answered {path} with error {status}"
+        if quoted := self.quote(reason):
+            message += f": {quoted}"
+        if status in (400, 413, 422):
+            return InputError(message)
+        if status in (401, 403):
+            return EngineError(f"{message}; check api_key in engine_options, or {API_KEY_VARIABLE}")
+        if status in (404, 405):
+            return MissingRouteError(message)
+        if status == 429:
+            return ServerFault(message, "busy", wait)
+        if status in (502, 504):
+            return ServerFault(message, "gone", wait)
+        if status == 408 or status >= 500:
+            return ServerFault(message, "failed", wait)
+        if 300 <= status < 400:
+            return EngineError(f"{message}; redirects are not followed, so give the final URL")
+        return EngineError(message)
+
+
+async def _read(response: httpx.Response, limit: int) -> bytes | None:
+    """The body, or `None` if it is over the limit."""
+    data = bytearray()
+    async for chunk in response.aiter_raw():
+        data += chunk
+        if len(data) > limit:
+            return None
+    return bytes(data)
+
+
+def _reason(reply: Json) -> str:
+    error = reply.get("error", reply)
+    if isinstance(error, dict):
+        error = error.get("message") or error.get("detail")
+    return error if isinstance(error, str) else ""
+
+
+def _retry_after(header: str) -> float:
+    if header.isdecimal():
+        return float(header)
+    try:
+        return (parsedate_to_datetime(header) - datetime.now(UTC)).total_seconds()
+    except (ValueError, TypeError, OverflowError):
+        return 0.0
+
+
+def _secret_pattern(options: ServerOptions) -> re.Pattern[str] | None:
+    """Matches each secret, also as a server might echo it: escaped, or without its scheme."""
+    values = [options.api_key or "", *options.headers.values()]
+    secrets = {part for value in values for part in (value, value.rpartition(" ")[2]) if part}
+    forms = {
+        form
+        for secret in secrets
+        for form in (secret, json.dumps(secret)[1:-1], repr(secret)[1:-1], quote(secret, safe=""))
+    }
+    longest_first = sorted(forms, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first))) if forms else None

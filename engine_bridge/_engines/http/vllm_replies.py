@@ -1,0 +1,75 @@
+"""Replies from vLLM's server. Its two routes give logprobs in two shapes."""
+
+from collections.abc import Sequence
+
+from promptwire.engine_bridge._engines.http import replies as read
+from promptwire.engine_bridge._engines.http.faults import MalformedReplyError
+from promptwire.engine_bridge._engines.http.replies import Json
+from promptwire.engine_bridge._protocol import EngineOutput, FinishReason
+
+_FINISH_REASONS: dict[str | None, FinishReason] = {"stop": "stop", "length": "length"}
+
+
+def output_of(choice: object, k: int | None, vocab_size: int) -> EngineOutput:
+    """`k` is the `logprobs` that was asked for."""
+    ids = read.token_ids(choice, "token_ids", vocab_size)
+    finish = _FINISH_REASONS.get(read.optional(choice, "finish_reason", str))
+    if k is None:
+        return EngineOutput(token_ids=ids, finish_reason=finish)
+    rows = _rows(read.required(choice, "logprobs", dict), vocab_size) if ids else []
+    return EngineOutput(
+        token_ids=ids,
+        logprobs=_chosen(rows, ids),
+        top_logprobs=[read.likeliest(row.items(), k) for row in rows] if k else None,
+        finish_reason=finish,
+    )
+
+
+def prompt_logprobs(
+    entries: Sequence[object], prompt: Sequence[int], k: int, vocab_size: int
+) -> tuple[list[float | None], list[dict[int, float] | None] | None]:
+    """Each prompt id's logprob, and the `k` likeliest ids at its position."""
+    rows = [
+        {
+            read.token_id(token, vocab_size): read.logprob(_object(value).get("logprob"))
+            for token, value in _object(entry).items()
+        }
+        for entry in entries[1:]
+    ]
+    top = [None, *(read.likeliest(row.items(), k) for row in rows)] if k else None
+    return [None, *_chosen(rows, prompt[1:])], top
+
+
+def cached_tokens(reply: Json) -> int | None:
+    usage = read.optional(reply, "usage", dict) or {}
+    details = read.optional(usage, "prompt_tokens_details", dict) or {}
+    return None if details.get("cached_tokens") is None else read.count(details, "cached_tokens")
+
+
+def _rows(logprobs: Json, vocab_size: int) -> list[dict[int, float]]:
+    """For each position, the logprobs of the sampled id and of the likeliest ones."""
+    if "content" in logprobs:
+        return [
+            dict(
+                read.entry(item, "token_id", vocab_size)
+                for item in (entry, *(read.optional(entry, "top_logprobs", list) or ()))
+            )
+            for entry in read.required(logprobs, "content", list)
+        ]
+    return [
+        {read.token_id(key, vocab_size): read.logprob(value) for key, value in _object(row).items()}
+        for row in read.required(logprobs, "top_logprobs", list)
+    ]
+
+
+def _chosen(rows: Sequence[dict[int, float]], ids: Sequence[int]) -> list[float]:
+    try:
+        return [row[token] for row, token in zip(rows, ids, strict=True)]
+    except (KeyError, ValueError):
+        raise MalformedReplyError("its logprobs are not those of its tokens") from None
+
+
+def _object(value: object) -> Json:
+    if not isinstance(value, dict):
+        raise MalformedReplyError("a logprob entry is not an object")
+    return value

@@ -1,0 +1,102 @@
+"""LoRA adapters. Each gets a twin of the model that shares its weights and leaves it untouched."""
+
+import copy
+import dataclasses
+import itertools
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from promptwire.engine_bridge._engines.transformers.network import Model, Network
+from promptwire.inputs import InputError, UnsupportedError
+from promptwire.inputs._system import needs_extra
+
+_CONFIG = "adapter_config.json"
+_WEIGHTS = "adapter_model.safetensors"
+_MAX_LOADED = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class AdapterFiles:
+    name: str
+    folder: Path
+    stamp: tuple[tuple[int, int], ...]
+    """Changes when a trainer saves over the adapter."""
+
+
+def find_adapter(name: str) -> AdapterFiles:
+    """A folder's files, or a hub repository's, which this downloads."""
+    with needs_extra("lora", "A LoRA adapter"):
+        import peft  # noqa: F401  (slow, so it is imported here and not on the worker's thread)
+    from transformers.utils.hub import cached_file
+
+    try:
+        folder = Path(name).expanduser()
+        if not folder.is_dir():
+            cached_file(name, _CONFIG)
+            folder = Path(cached_file(name, _WEIGHTS) or "").parent
+        stats = [(folder / file).stat() for file in (_CONFIG, _WEIGHTS)]
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"lora_adapter {name!r} is not a folder or hub repository with {_CONFIG} and {_WEIGHTS}"
+        ) from error
+    return AdapterFiles(name, folder.resolve(), tuple((s.st_mtime_ns, s.st_size) for s in stats))
+
+
+class Adapters:
+    """The adapters used last. Used by the worker's thread alone."""
+
+    def __init__(self) -> None:
+        self._loaded: OrderedDict[str, Network] = OrderedDict()
+
+    def network(self, base: Network, base_version: int, files: AdapterFiles) -> Network:
+        identity = repr((files.folder, files.stamp, base_version))
+        if identity not in self._loaded:
+            self._loaded[identity] = Network(_adapted(base.model, files), identity)
+        self._loaded.move_to_end(identity)
+        if len(self._loaded) > _MAX_LOADED:
+            self._loaded.popitem(last=False)
+        return self._loaded[identity]
+
+
+def _adapted(model: Model, files: AdapterFiles) -> Model:
+    import peft
+    from safetensors.torch import load
+
+    if getattr(model, "peft_config", None):
+        raise UnsupportedError("lora_adapter cannot be added to a model that has adapters already")
+    path = f"lora_adapter {files.name!r}"
+    try:
+        config = peft.PeftConfig.from_pretrained(str(files.folder))
+        if not isinstance(config, peft.LoraConfig) or config.alora_invocation_tokens:
+            raise UnsupportedError(f"{path} is not a plain LoRA adapter")
+        # Read whole, since a mapped file would change under us when a trainer saves over it.
+        weights = load((files.folder / _WEIGHTS).read_bytes())
+        config.inference_mode = True
+        twin = peft.PeftModel(_twin(model), config, low_cpu_mem_usage=True)
+        # With low_cpu_mem_usage peft assigns tensors, and so never writes into the shared ones.
+        result: Any = peft.set_peft_model_state_dict(twin, weights, low_cpu_mem_usage=True)
+    except UnsupportedError:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:400]
+        raise InputError(f"{path} does not load on this model: {cause}") from error
+    # peft lets both of these pass, and would run the model with part of the adapter.
+    empty = [name for name, weight in twin.named_parameters() if weight.is_meta and "lora_" in name]
+    if wrong := [*result.unexpected_keys, *empty]:
+        raise InputError(f"{path} does not fit this model: {wrong[0]} has no counterpart")
+    return twin.get_base_model().eval()
+
+
+def _twin(model: Model) -> Model:
+    """New modules and parameter objects, on the model's own storage and with its hooks."""
+    shared: dict[int, object] = {id(buffer): buffer for buffer in model.buffers()}
+    for weight in model.parameters():
+        plain = type(weight) is torch.nn.Parameter  # A quantized one is frozen already.
+        shared[id(weight)] = torch.nn.Parameter(weight.detach(), False) if plain else weight
+    for module in model.modules():
+        hooks = itertools.chain(module._forward_pre_hooks.values(), module._forward_hooks.values())
+        shared |= {id(hook): hook for hook in hooks}
+    return copy.deepcopy(model, shared)

@@ -1,0 +1,53 @@
+"""The encoder's side of a batch of an encoder-decoder model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers.modeling_outputs import BaseModelOutput
+
+from promptwire.engine_bridge._engines.transformers.kv import BatchCache
+from promptwire.engine_bridge._engines.transformers.sequence import Sequence
+from promptwire.inputs import ids_of, prompt_side
+
+
+class Encoded:
+    """The encoder's output and the cross-attention states made from it, padded on the left."""
+
+    def __init__(self, sequences: list[Sequence]) -> None:
+        self._network = network = sequences[0].network
+        self._cross = BatchCache(network.new_cache())
+        self.cache = self._cross.cache
+        encoder = network.model.get_encoder()
+        if sequences[0].media:
+            output = encoder(**network.placed(sequences[0].media.tensors), return_dict=True)
+            self._set(list(output.last_hidden_state))
+            return
+        rows = [network.tensor(ids_of(prompt_side(s.request.inputs))) for s in sequences]
+        output = encoder(
+            input_ids=pad_sequence(rows, batch_first=True),
+            attention_mask=pad_sequence([torch.ones_like(row) for row in rows], batch_first=True),
+            return_dict=True,
+        )
+        self._set([output.last_hidden_state[i, : len(row)] for i, row in enumerate(rows)])
+
+    def _set(self, rows: list[Tensor]) -> None:
+        self._states = pad_sequence(rows, batch_first=True, padding_side="left")
+        width = self._states.shape[1]
+        self._rows = [self._states[i, width - len(row) :] for i, row in enumerate(rows)]
+        padding = self._network.tensor([[width - len(row)] for row in rows])
+        self._mask = (torch.arange(width, device=padding.device) >= padding).long()
+
+    def arguments(self) -> dict[str, Any]:
+        states: Any = self._states  # annotated as a `FloatTensor`, which no function returns
+        return {"encoder_outputs": BaseModelOutput(states), "attention_mask": self._mask}
+
+    def keep(self, rows: list[int]) -> None:
+        width = self._states.shape[1]
+        self._set([self._rows[row] for row in rows])
+        self._cross.keep(rows, width - self._states.shape[1])
+
+    def join(self, other: "Encoded") -> None:
+        self._cross.fill([(len(side._rows), side._cross.states()) for side in (self, other)])
+        self._set(self._rows + other._rows)

@@ -1,0 +1,130 @@
+"""The engine's options, and the model that they and the setup describe."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+import transformers
+
+from promptwire.engine_bridge._engines.shared import EngineSetup
+from promptwire.engine_bridge._engines.transformers.network import Model
+from promptwire.inputs import EngineError, InputError, UnsupportedError
+from promptwire.inputs._values import check_int, check_keys, check_name
+
+# A model with an image or audio tower is often a causal LM as well, which loads without the tower.
+_GENERATING_CLASSES = (
+    "AutoModelForImageTextToText",
+    "AutoModelForSeq2SeqLM",
+    "AutoModelForSpeechSeq2Seq",
+    "AutoModelForMultimodalLM",
+    "AutoModelForCausalLM",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The caller's `engine_options`."""
+
+    attn_implementation: str | None = None
+    device_map: str | Mapping[str, str | int] | None = None
+    max_num_seqs: int = 64
+    max_running_tokens: int = 65_536
+    prefix_cache_bytes: int = 2**30
+
+    @classmethod
+    def checked(cls, given: Mapping[str, Any]) -> Self:
+        check_keys(given, cls.__dataclass_fields__, "engine_options", noun="transformers option")
+        options = cls(**{name: value for name, value in given.items() if value is not None})
+        if options.attn_implementation is not None:
+            check_name(options.attn_implementation, "engine_options.attn_implementation")
+        check_int(options.max_num_seqs, "engine_options.max_num_seqs", 1)
+        check_int(options.max_running_tokens, "engine_options.max_running_tokens", 1)
+        check_int(options.prefix_cache_bytes, "engine_options.prefix_cache_bytes")
+        return options
+
+
+def load_model(setup: EngineSetup, options: Options) -> Model:
+    if setup.loaded_model is not None:
+        return _borrow(setup, options)
+    info = setup.preprocessor.model
+    if setup.device is not None and options.device_map is not None:
+        raise InputError("give device or engine_options.device_map, not both")
+    device = _device(setup.device)
+    auto_class = _auto_class(info.config, info.task)
+    # Half precision is slow on most CPUs.
+    dtype = "float32" if setup.dtype == "auto" and device.type == "cpu" else setup.dtype
+    try:
+        model, report = auto_class.from_pretrained(
+            info.name,
+            revision=info.revision,
+            trust_remote_code=info.trust_remote_code,
+            dtype=dtype,
+            attn_implementation=options.attn_implementation,
+            device_map=options.device_map,
+            use_safetensors=True,  # the other format is a pickle
+            output_loading_info=True,
+        )
+        if options.device_map is None:
+            model.to(device)
+    except Exception as error:
+        raise EngineError(f"transformers could not load {info.name}: {error}") from error
+    # transformers fills them with random values. A model that only embeds needs no other weight.
+    if report["missing_keys"] and info.task != "none":
+        raise EngineError(f"{info.name} has no weights for {min(report['missing_keys'])}")
+    return model.eval()
+
+
+def _auto_class(config: Any, task: str) -> Any:
+    names = {"generate": _GENERATING_CLASSES, "score": ("AutoModelForSequenceClassification",)}
+    own_code = getattr(config, "auto_map", None) or {}
+    for name in names.get(task, ("AutoModel",)):
+        auto_class = getattr(transformers, name)
+        # BART's decoder is published alone too, under the config class of the whole.
+        alone = name.endswith("Seq2SeqLM") and any(
+            architecture.endswith("ForCausalLM") for architecture in config.architectures or ()
+        )
+        if name in own_code or (type(config) in auto_class._model_mapping and not alone):
+            return auto_class
+    raise UnsupportedError(f"transformers has no class that runs {config.model_type} models")
+
+
+def _device(name: str | None) -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if name is None or name == "auto":
+        return accelerator or torch.device("cpu")
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError):
+        raise InputError(f"device is {name!r}, but must be like 'cpu', 'cuda:0' or 'mps'") from None
+    if device.type != "cpu" and (accelerator is None or accelerator.type != device.type):
+        raise UnsupportedError(f"device is {name!r}, but torch finds no such device here")
+    return device
+
+
+def _borrow(setup: EngineSetup, options: Options) -> Model:
+    """The caller's model without its wrappers, if the setup asks for no change to it."""
+    model: Model = getattr(setup.loaded_model, "_orig_mod", setup.loaded_model)  # torch.compile's
+    if hasattr(model, "active_peft_config"):
+        if model.active_peft_config.is_prompt_learning:
+            raise UnsupportedError(
+                "a prompt-tuned peft model cannot be run as it is; "
+                "pass its base model, and its learned vectors as prompt_embeds"
+            )
+        model = model.get_base_model()  # which holds the adapter's layers
+    device = model.device if setup.device in (None, "auto") else _device(setup.device)
+    attention = model.config._attn_implementation
+    conflicts = {
+        "dtype": setup.dtype != "auto" and f"torch.{setup.dtype}" != str(model.dtype),
+        "device": device.type != model.device.type
+        or device.index not in (None, model.device.index),
+        "attn_implementation": options.attn_implementation not in (None, attention),
+        "device_map": options.device_map is not None,
+    }
+    for name, conflict in conflicts.items():
+        if conflict:
+            raise UnsupportedError(
+                f"{name} would change the loaded model ({model.dtype} on {model.device}, "
+                f"{attention} attention), which is used as it is; load it that way instead"
+            )
+    return model

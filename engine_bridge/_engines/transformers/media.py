@@ -1,0 +1,70 @@
+"""A prompt's media, and the part of them that lies after a cached prefix."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from promptwire.inputs import (
+    MultiModalInputs,
+    PlaceholderRange,
+    ProcessorInputs,
+    TokenInputs,
+    decoder_side,
+    prompt_side,
+)
+from promptwire.preprocess._prepare import Pipeline
+
+
+class Media:
+    """False for a prompt that has none."""
+
+    def __init__(self, inputs: ProcessorInputs, pipeline: Pipeline) -> None:
+        source, self._inputs = prompt_side(inputs), decoder_side(inputs)
+        self._pipeline = pipeline
+        self.tensors: Mapping[str, Any] = {}
+        if source["type"] == "multimodal":
+            self.tensors = source["mm_kwargs"]
+        self._spans: list[PlaceholderRange] = []
+        if self._inputs["type"] == "multimodal":
+            self._spans = [s for spans in self._inputs["mm_placeholders"].values() for s in spans]
+        self.end = max(map(sum, self._spans), default=0)
+        """The position after the decoder's last item."""
+
+    def __bool__(self) -> bool:
+        return bool(self.tensors)
+
+    @property
+    def is_self_contained(self) -> bool:
+        """Once the prompt is read, the model needs nothing of them but their KV states."""
+        types = self.tensors.get("token_type_ids")
+        # Gemma 3's types mark its images. PaliGemma's mark a prompt that attends both ways.
+        marks_items = types is None or (types.any() and not types[0, self.end :].any())
+        return bool(marks_items) and "cross_attention_mask" not in self.tensors
+
+    def usable(self, length: int, *, has_own_positions: bool) -> int:
+        """How much of a cached prefix the model can go on from."""
+        if length >= self.end:
+            return length
+        # Token types that serve no positions serve a mask, which is made for a whole prompt.
+        if not has_own_positions and any(name.endswith("token_type_ids") for name in self.tensors):
+            return 0
+        return next((start for start, size in self._spans if start < length < start + size), length)
+
+    def after(self, start: int) -> Mapping[str, Any]:
+        """The model's arguments for the prompt from `start` on."""
+        inputs = self._inputs
+        if start == 0 or inputs["type"] != "multimodal":
+            return self.tensors
+        rest: MultiModalInputs = inputs.copy()
+        del rest["mm_kwargs"]
+        rest["prompt_token_ids"] = inputs["prompt_token_ids"][start:]
+        rest["mm_data"], rest["mm_hashes"], rest["mm_placeholders"] = {}, {}, {}
+        for modality, spans in inputs["mm_placeholders"].items():
+            if later := [i for i, span in enumerate(spans) if span.offset >= start]:
+                rest["mm_data"][modality] = [inputs["mm_data"][modality][i] for i in later]
+                rest["mm_hashes"][modality] = [inputs["mm_hashes"][modality][i] for i in later]
+                rest["mm_placeholders"][modality] = [
+                    PlaceholderRange(spans[i].offset - start, spans[i].length) for i in later
+                ]
+        # Only the preprocessor knows how this model's items are batched, and it has them cached.
+        nothing = TokenInputs(type="token", prompt_token_ids=[])
+        return self._pipeline.media.join(nothing, rest, with_tensors=True)["mm_kwargs"]

@@ -1,0 +1,157 @@
+"""A request's logits processors: transformers' own, but where vLLM's meaning differs."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+import transformers as hf
+from torch import Tensor
+
+from promptwire.engine_bridge._engines.shared import MIN_TEMPERATURE, banned_next
+from promptwire.engine_bridge._protocol import EngineRequest
+from promptwire.inputs import EMBEDDING_ID, decoder_side, ids_of, prompt_side
+
+Processor: TypeAlias = Callable[..., Tensor]
+"""From `(rows, length)` ids, without embedding rows, and `(rows, vocabulary)` scores to scores.
+It may change the scores in place."""
+
+
+def build_processors(
+    request: EngineRequest, extra: Mapping[str, Any], device: torch.device
+) -> list[Processor]:
+    prompt = ids_of(decoder_side(request.inputs))
+    start = len(prompt) - prompt.count(EMBEDDING_ID)
+    min_tokens = max(request.params.min_tokens, extra.get("min_length", 0) - len(prompt))
+    processors = [
+        *_bans_and_penalties(request, extra, device, start, min_tokens),
+        *_generation_fields(request, extra, device, start),
+    ]
+    if request.params.temperature > 0:
+        processors += _warpers(request, extra, device)
+    if extra.get("watermark") is not None:
+        processors.append(partial(_watermark, tuple(extra["watermark"].items())))
+    if extra.get("renormalize_logits"):
+        processors.append(hf.LogitNormalization())
+    return processors
+
+
+def _bans_and_penalties(
+    request: EngineRequest,
+    extra: Mapping[str, Any],
+    device: torch.device,
+    start: int,
+    min_tokens: int,
+) -> Iterator[Processor]:
+    params = request.params
+    if params.logit_bias:
+        tokens = torch.tensor(list(params.logit_bias), device=device)
+        biases = torch.tensor(list(params.logit_bias.values()), dtype=torch.float32, device=device)
+        yield lambda ids, scores: scores.index_add_(1, tokens, biases.expand(len(scores), -1))
+    if request.bad_words_ids:
+        yield partial(_ban_words, request.bad_words_ids, start)
+    if min_tokens > 0 and params.stop_token_ids:
+        stops = torch.tensor(params.stop_token_ids, device=device)
+        yield partial(_hold_back, stops, start + min_tokens)
+    if (reward := extra.get("encoder_repetition_penalty", 1)) != 1:
+        source = _source_ids(request, device).expand(extra.get("num_beams", 1), -1)
+        yield hf.EncoderRepetitionPenaltyLogitsProcessor(reward, source)
+    window = extra.get("repeat_last_n")
+    if params.repetition_penalty != 1 and window != 0:
+        penalise: Processor = hf.RepetitionPenaltyLogitsProcessor(params.repetition_penalty)
+        yield lambda ids, scores: penalise(ids[:, -min(window or 2**31, 2**31) :], scores)
+    if params.presence_penalty or params.frequency_penalty:
+        yield partial(_penalise_reply, params.presence_penalty, params.frequency_penalty, start)
+
+
+def _generation_fields(
+    request: EngineRequest, extra: Mapping[str, Any], device: torch.device, start: int
+) -> Iterator[Processor]:
+    """In the order of `generate`."""
+    stops = list(request.params.stop_token_ids)
+    if size := extra.get("no_repeat_ngram_size"):
+        yield hf.NoRepeatNGramLogitsProcessor(size)
+    source_length = len(ids_of(prompt_side(request.inputs)))
+    if 0 < (size := extra.get("encoder_no_repeat_ngram_size", 0)) <= source_length:
+        yield hf.EncoderNoRepeatNGramLogitsProcessor(size, _source_ids(request, device))
+    # `generate` lets the end token through even if it is listed.
+    if words := [w for w in extra.get("bad_words_ids", ()) if len(w) > 1 or w[0] not in stops]:
+        yield hf.NoBadWordsLogitsProcessor(words)
+    if "forced_bos_token_id" in extra:
+        yield hf.ForcedBOSTokenLogitsProcessor(extra["forced_bos_token_id"])
+    if last := extra.get("forced_eos_token_id"):
+        yield hf.ForcedEOSTokenLogitsProcessor(start + request.max_tokens, last, str(device))
+    if extra.get("remove_invalid_values"):
+        yield hf.InfNanRemoveLogitsProcessor()
+    if (decay := extra.get("exponential_decay_length_penalty")) and stops:
+        yield hf.ExponentialDecayLengthPenalty(decay, stops, start)
+    if tokens := extra.get("suppress_tokens"):
+        yield hf.SuppressTokensLogitsProcessor(tokens, str(device))
+    if tokens := extra.get("begin_suppress_tokens"):
+        begin = start + (start <= 1 and "forced_bos_token_id" in extra)
+        yield hf.SuppressTokensAtBeginLogitsProcessor(tokens, begin, str(device))
+
+
+def _warpers(
+    request: EngineRequest, extra: Mapping[str, Any], device: torch.device
+) -> Iterator[Processor]:
+    params = request.params
+    # A beam must keep a way to go on, whichever stop ids it draws.
+    keep = max(2, len(params.stop_token_ids) + 1) if extra.get("num_beams", 1) > 1 else 1
+    if params.temperature != 1:
+        largest = torch.finfo(torch.float32).max
+        yield hf.TemperatureLogitsWarper(min(max(params.temperature, MIN_TEMPERATURE), largest))
+    if params.min_p:
+        yield hf.MinPLogitsWarper(params.min_p, min_tokens_to_keep=keep)
+    if params.top_k:
+        yield hf.TopKLogitsWarper(params.top_k, min_tokens_to_keep=keep)
+    if params.top_p < 1:
+        yield hf.TopPLogitsWarper(params.top_p, min_tokens_to_keep=keep)
+    if extra.get("typical_p", 1) < 1:
+        yield hf.TypicalLogitsWarper(extra["typical_p"], min_tokens_to_keep=keep)
+    if extra.get("epsilon_cutoff"):
+        yield hf.EpsilonLogitsWarper(extra["epsilon_cutoff"], min_tokens_to_keep=keep)
+    if extra.get("eta_cutoff"):
+        yield hf.EtaLogitsWarper(extra["eta_cutoff"], min_tokens_to_keep=keep, device=str(device))
+
+
+def _source_ids(request: EngineRequest, device: torch.device) -> Any:
+    """A tensor, which transformers annotates as a `LongTensor` that no function returns."""
+    return torch.tensor([ids_of(prompt_side(request.inputs))], device=device)
+
+
+def _ban_words(words: Sequence[tuple[int, ...]], start: int, ids: Tensor, scores: Tensor) -> Tensor:
+    """Unlike transformers' processor, this counts no word that began in the prompt."""
+    recent = ids[:, max(start, ids.shape[1] - max(map(len, words))) :].tolist()
+    for row, reply in enumerate(recent):
+        scores[row, banned_next(words, reply)] = -math.inf
+    return scores
+
+
+def _hold_back(stops: Tensor, length: int, ids: Tensor, scores: Tensor) -> Tensor:
+    """transformers' processor would search the whole vocabulary for them, for each row and step."""
+    return scores.index_fill_(1, stops, -math.inf) if ids.shape[1] < length else scores
+
+
+def _penalise_reply(
+    presence: float, frequency: float, start: int, ids: Tensor, scores: Tensor
+) -> Tensor:
+    reply = ids[:, start:]
+    counts = torch.zeros_like(scores).scatter_add_(1, reply, scores.new_ones(reply.shape))
+    return scores - frequency * counts - presence * (counts > 0)
+
+
+def _watermark(fields: tuple[tuple[str, Any], ...], ids: Tensor, scores: Tensor) -> Tensor:
+    if not ids.shape[1]:
+        return scores
+    return _watermarker(fields, scores.shape[1], scores.device)(ids, scores)
+
+
+@functools.lru_cache(maxsize=4)
+def _watermarker(
+    fields: tuple[tuple[str, Any], ...], vocab_size: int, device: torch.device
+) -> Processor:
+    """Shared, since it holds a table of 8 MB and keeps nothing between calls."""
+    return hf.WatermarkLogitsProcessor(vocab_size, device, **dict(fields))

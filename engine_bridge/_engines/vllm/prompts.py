@@ -1,0 +1,148 @@
+"""Our processed inputs, as the inputs of vLLM's engine.
+
+vLLM keeps the lists that it is given, and appends to some of them, so each is a copy.
+"""
+
+import asyncio
+from collections.abc import Collection
+from typing import Any, TypeAlias
+
+from vllm.config import ModelConfig
+from vllm.renderers import BaseRenderer
+
+from promptwire.engine_bridge._engines.vllm.failures import account
+from promptwire.engine_bridge._protocol import EngineRequest
+from promptwire.inputs import (
+    EMBEDDING_ID,
+    EmbedsInputs,
+    EncoderDecoderInputs,
+    InputError,
+    MultiModalEncDecInputs,
+    MultiModalInputs,
+    TokenInputs,
+    UnsupportedError,
+    ids_of,
+)
+from promptwire.inputs._checks import check_finite
+
+EngineInput: TypeAlias = dict[str, Any]
+
+
+def token_input(inputs: TokenInputs) -> EngineInput:
+    return _salted({"type": "token", "prompt_token_ids": list(inputs["prompt_token_ids"])}, inputs)
+
+
+class PromptBuilder:
+    """Builds what `AsyncLLM.generate` takes without a further look at it."""
+
+    def __init__(
+        self, config: ModelConfig, renderer: BaseRenderer, special_ids: Collection[int]
+    ) -> None:
+        self._config = config
+        self._renderer = renderer
+        self._special_ids = sorted(special_ids)
+
+    async def build(self, request: EngineRequest) -> EngineInput:
+        inputs = request.inputs
+        if "encoder" in inputs:
+            return await self._pair(inputs)
+        if inputs["type"] == "token":
+            return token_input(inputs)
+        if inputs["type"] == "embeds":
+            return await asyncio.to_thread(self._embeds, inputs, request)
+        rendered = await self._render(_media_prompt(inputs))
+        _check_expansion(inputs["prompt_token_ids"], rendered["prompt_token_ids"])
+        return rendered
+
+    def _embeds(self, inputs: EmbedsInputs, request: EngineRequest) -> EngineInput:
+        rows, width = inputs["prompt_embeds"], self._config.get_inputs_embeds_size()
+        # Rows of another width kill the engine.
+        if rows.shape[-1] != width:
+            raise InputError(f"prompt_embeds are {rows.shape[-1]} wide, but vLLM needs {width}")
+        dtype = self._config.dtype
+        if rows.dtype != dtype:
+            rows = rows.to(dtype)
+            check_finite(rows, "prompt_embeds", f" in {str(dtype).removeprefix('torch.')}")
+        # Without ids, a repetition penalty would count what an earlier request left in their place.
+        ids = ids_of(inputs)
+        filler = self._filler(ids, request)
+        prompt = {
+            "type": "embeds",
+            "prompt_embeds": rows.contiguous(),
+            "prompt_token_ids": [filler if token == EMBEDDING_ID else token for token in ids],
+            "is_token_ids": [token != EMBEDDING_ID for token in ids],
+        }
+        return _salted(prompt, inputs)
+
+    def _filler(self, ids: list[int], request: EngineRequest) -> int:
+        """An id for the embedding rows: one that is penalised anyway, or else one of no text."""
+        if (present := max(ids)) != EMBEDDING_ID:
+            return present
+        stops = request.params.stop_token_ids
+        return next((token for token in self._special_ids if token not in stops), 0)
+
+    async def _pair(self, inputs: EncoderDecoderInputs) -> EngineInput:
+        encoder, decoder = inputs["encoder"], inputs["decoder"]
+        if encoder["type"] != "multimodal":
+            raise UnsupportedError(
+                "vLLM takes only media on the encoder side; "
+                'open the model with engine="transformers"'
+            )
+        ids = decoder["prompt_token_ids"]
+        pair = {
+            "encoder_prompt": _media_prompt(encoder),
+            "decoder_prompt": {"prompt_token_ids": list(ids)},
+        }
+        rendered = await self._render(pair)
+        # vLLM puts a second start token before a decoder prompt that opens with earlier context.
+        rendered["decoder_prompt"]["prompt_token_ids"] = list(ids)
+        return rendered
+
+    async def _render(self, prompt: dict[str, Any]) -> EngineInput:
+        # vLLM's usual media cache takes every rendered item to have reached the engine, so a
+        # request that ended in between would break the next one for that item. `skip_mm_cache`
+        # selects its other cache, which makes no such claim.
+        try:
+            (rendered,) = await self._renderer.render_cmpl_async([prompt], skip_mm_cache=True)
+        except Exception as error:
+            raise UnsupportedError(f"vLLM cannot process this media: {account(error)}") from error
+        return rendered
+
+
+def _media_prompt(inputs: MultiModalInputs | MultiModalEncDecInputs) -> dict[str, Any]:
+    """The placeholders unexpanded, or vLLM would expand them again.
+
+    It trusts a uuid across salts; our hashes cover the salt.
+    """
+    data = {modality: list(items) for modality, items in inputs["mm_data"].items()}
+    if "video" in data:
+        data["video"] = [
+            (frames, {**facts, "do_sample_frames": False}) for frames, facts in data["video"]
+        ]
+    prompt = {
+        "prompt_token_ids": list(inputs["unexpanded_token_ids"]),
+        "multi_modal_data": data,
+        "multi_modal_uuids": {modality: list(inputs["mm_hashes"][modality]) for modality in data},
+        "mm_processor_kwargs": dict(inputs.get("mm_processor_kwargs", {})),
+    }
+    return _salted(prompt, inputs)
+
+
+def _check_expansion(ours: list[int], theirs: list[int]) -> None:
+    if ours != theirs:
+        pairs = enumerate(zip(ours, theirs, strict=False))
+        position = next((i for i, (a, b) in pairs if a != b), min(len(ours), len(theirs)))
+        raise UnsupportedError(
+            f"vLLM expands this prompt's media to other ids than the model's processor does "
+            f"({len(theirs)} ids against {len(ours)}, parting at position {position}); "
+            'open the model with engine="transformers"'
+        )
+
+
+def _salted(
+    prompt: dict[str, Any],
+    inputs: TokenInputs | EmbedsInputs | MultiModalInputs | MultiModalEncDecInputs,
+) -> dict[str, Any]:
+    if "cache_salt" in inputs:
+        prompt["cache_salt"] = inputs["cache_salt"]
+    return prompt

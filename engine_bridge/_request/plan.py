@@ -1,0 +1,157 @@
+"""From inputs and the caller's parameters to the requests that an engine gets."""
+
+import itertools
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from promptwire.engine_bridge._protocol import Capabilities, EngineRequest
+from promptwire.engine_bridge._request.capability_check import check_support
+from promptwire.inputs import (
+    ContextLengthError,
+    InputError,
+    ProcessorInputs,
+    SamplingParams,
+    decoder_side,
+    ids_of,
+)
+from promptwire.inputs._values import check_vocabulary
+from promptwire.preprocess._prepare import Pipeline, Prepared
+
+_PROCESS = uuid.uuid4().hex[:12]
+_SERIAL = itertools.count()
+
+
+def new_id() -> str:
+    """A name for a request or a session, which no other process uses either."""
+    return f"{_PROCESS}-{next(_SERIAL)}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One checked prompt, ready to send."""
+
+    prepared: Prepared
+    inputs: ProcessorInputs
+    """What the engine gets. In a session that is the whole context, and `prepared` the chunk."""
+    params: SamplingParams
+    """As the caller gave them."""
+    requests: tuple[EngineRequest, ...]
+    """One for each of `n`; none if there is neither a reply to make nor room for a prefill."""
+    tools: Sequence[Mapping[str, Any]] | None = None
+    """A chat's tools, which tell how to read the tool calls in its reply."""
+
+
+class Planner:
+    """Makes every check that needs both the model and the engine."""
+
+    def __init__(self, pipeline: Pipeline, capabilities: Capabilities) -> None:
+        self._pipeline = pipeline
+        self._capabilities = capabilities
+        model = pipeline.model
+        self.context_limit = min(
+            model.max_decoder_len, capabilities.max_model_len or model.max_decoder_len
+        )
+
+    def truncation_limit(self, params: SamplingParams, used: int = 0) -> int:
+        """The length to cut a context to: the reply gets its room, up to half of what is free."""
+        if self._pipeline.model.is_encoder_decoder:
+            return self._pipeline.model.max_model_len
+        reply = 1 if params.max_tokens is None else params.max_tokens
+        return self.context_limit - min(reply, max(1, (self.context_limit - used) // 2))
+
+    def plan(
+        self,
+        prepared: Prepared,
+        inputs: ProcessorInputs,
+        params: SamplingParams,
+        *,
+        path: str = "",
+        session_id: str | None = None,
+        pin: bool = False,
+    ) -> Plan:
+        self._check_against_model(params)
+        check_support(self._capabilities, inputs, params)
+        max_tokens = self._budget(len(ids_of(decoder_side(inputs))), params, path)
+        stop_ids = self._stop_ids(params, is_chat=prepared.is_chat)
+        bad_words_ids = self._bad_words_ids(params)
+        logprobs = params.logprobs
+        if logprobs is None and session_id and "logprobs" in self._capabilities.parameters:
+            logprobs = 0
+        requests = tuple(
+            EngineRequest(
+                request_id=new_id(),
+                inputs=inputs,
+                params=params.replace(
+                    n=1,
+                    max_tokens=max_tokens,
+                    seed=None if params.seed is None else (params.seed + index) % 2**63,
+                    stop=(),
+                    stop_token_ids=stop_ids,
+                    logprobs=logprobs,
+                ),
+                max_tokens=max_tokens,
+                bad_words_ids=bad_words_ids,
+                index=index,
+                count=params.n,
+                session_id=session_id,
+                pin=pin,
+            )
+            for index in range(params.n if max_tokens else 0)
+        )
+        tools = prepared.chat_prompt.get("tools") if prepared.chat_prompt else None
+        return Plan(prepared, inputs, params, requests, tools)
+
+    def _check_against_model(self, params: SamplingParams) -> None:
+        size = self._pipeline.model.vocab_size
+        check_vocabulary(params.stop_token_ids, "stop_token_ids", size)
+        for token in params.logit_bias:
+            if token >= size:
+                raise InputError(
+                    f"logit_bias has the id {token}, but this model's ids run from 0 to {size - 1}"
+                )
+        for name in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(params, name) or 0) > size:
+                raise InputError(f"{name} is {count}, but this model has only {size} ids")
+        if params.structured_outputs and (params.ignore_eos or params.min_tokens):
+            raise InputError(
+                "structured_outputs cannot go with ignore_eos or min_tokens: "
+                "the reply has to end once its form is complete"
+            )
+
+    def _budget(self, length: int, params: SamplingParams, path: str) -> int:
+        room = self.context_limit - length
+        # With max_tokens=0 the engine still makes one token, to prefill, and the bridge drops it.
+        needs_engine = params.max_tokens != 0 or params.prompt_logprobs is not None
+        needed = max(int(needs_engine), params.min_tokens)
+        if room < needed:
+            reply = f", and the reply needs at least {needed} more" if needed else ""
+            raise ContextLengthError(
+                f"{path or 'the prompt'} has {length:,} tokens{reply}, "
+                f"but the context holds {self.context_limit:,}",
+                length,
+                self.context_limit,
+            )
+        return room if params.max_tokens is None else min(room, max(1, params.max_tokens))
+
+    def _stop_ids(self, params: SamplingParams, *, is_chat: bool) -> list[int]:
+        stop_ids = set(params.stop_token_ids)
+        if not params.ignore_eos:
+            stop_ids.update(self._pipeline.model.eos_token_ids)
+            if is_chat:
+                stop_ids.update(self._pipeline.chat.end_token_ids)
+        return sorted(token for token in stop_ids if token < self._pipeline.model.vocab_size)
+
+    def _bad_words_ids(self, params: SamplingParams) -> tuple[tuple[int, ...], ...]:
+        """Each word as it is spelt at the start of a line, and after a space."""
+        spellings: dict[tuple[int, ...], None] = {}
+        for i, word in enumerate(params.bad_words):
+            bare = word.lstrip()
+            for text in (bare, f" {bare}") if bare else (word,):
+                ids = self._pipeline.tokenizer.encode_continuation(text)
+                if not ids:
+                    raise InputError(f"bad_words[{i}] is {word!r}, which has no tokens")
+                check_vocabulary(ids, f"bad_words[{i}]", self._pipeline.model.vocab_size)
+                spellings[tuple(ids)] = None
+        return tuple(spellings)

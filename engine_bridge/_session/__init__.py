@@ -1,0 +1,24 @@
+"""Sessions: a context that only grows, its turns, and its saved form."""
+
+import sys
+
+from promptwire.engine_bridge._session import transcript
+from promptwire.engine_bridge._session.chunks import TurnCalls, check_chunk, is_chunks
+from promptwire.engine_bridge._session.file import load_transcript
+from promptwire.engine_bridge._session.session import AsyncSession, SessionHost, check_session
+from promptwire.engine_bridge._session.transcript import Transcript, Turn
+
+__all__ = [
+    "AsyncSession",
+    "SessionHost",
+    "Transcript",
+    "Turn",
+    "TurnCalls",
+    "check_chunk",
+    "check_session",
+    "is_chunks",
+    "load_transcript",
+]
+
+# Released pickles of a `Turn` name this module.
+sys.modules["promptwire.engine_bridge._transcript"] = transcript

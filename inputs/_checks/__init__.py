@@ -1,0 +1,32 @@
+"""Every check of a prompt, or of processed inputs, that needs no model."""
+
+from promptwire.inputs._checks.embeds import check_finite
+from promptwire.inputs._checks.media import MODALITIES, split_items
+from promptwire.inputs._checks.processed import (
+    checked_inputs,
+    checked_request,
+    embeds_inputs,
+    is_processed,
+    token_inputs,
+)
+from promptwire.inputs._checks.prompts import (
+    PROMPT_KEYS,
+    CheckedPrompt,
+    checked_prompt,
+    validate_prompt,
+)
+
+__all__ = [
+    "MODALITIES",
+    "PROMPT_KEYS",
+    "CheckedPrompt",
+    "check_finite",
+    "checked_inputs",
+    "checked_prompt",
+    "checked_request",
+    "embeds_inputs",
+    "is_processed",
+    "split_items",
+    "token_inputs",
+    "validate_prompt",
+]

@@ -1,0 +1,158 @@
+"""Processed inputs: their constructors, and the checks of their shape, as a dict can be edited."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+from promptwire.inputs._checks.embeds import check_embeds
+from promptwire.inputs._checks.media import MODALITIES, check_options
+from promptwire.inputs._checks.prompts import CheckedPrompt, check_one_salt, checked_prompt
+from promptwire.inputs._errors import InputError
+from promptwire.inputs._keys import check_keys, checks_keywords, join_path
+from promptwire.inputs._limits import DEFAULT_LIMITS, Limits
+from promptwire.inputs._processed import (
+    EMBEDDING_ID,
+    EmbedsInputs,
+    MultiModalEncDecInputs,
+    MultiModalInputs,
+    PlaceholderRange,
+    ProcessorInputs,
+    TokenInputs,
+)
+from promptwire.inputs._prompts import TokenIds
+from promptwire.inputs._system import Array, Tensor
+from promptwire.inputs._values import (
+    check_ids,
+    check_int,
+    check_list,
+    check_mapping,
+    check_name,
+    copy_tree,
+)
+
+_TYPES: dict[str, Any] = {
+    "token": TokenInputs,
+    "embeds": EmbedsInputs,
+    "multimodal": MultiModalInputs,
+}
+_ENCODER_TYPES: dict[str, Any] = {"token": TokenInputs, "multimodal": MultiModalEncDecInputs}
+_DECODER_TYPES: dict[str, Any] = {"token": TokenInputs, "multimodal": MultiModalInputs}
+
+
+@checks_keywords
+def token_inputs(prompt_token_ids: TokenIds, cache_salt: str | None = None) -> TokenInputs:
+    """Processed inputs from ids.
+
+    >>> token_inputs(range(3), cache_salt="a")
+    {'type': 'token', 'prompt_token_ids': [0, 1, 2], 'cache_salt': 'a'}
+    """
+    given = {"type": "token", "prompt_token_ids": prompt_token_ids, "cache_salt": cache_salt}
+    return cast(TokenInputs, checked_inputs(given))
+
+
+@checks_keywords
+def embeds_inputs(prompt_embeds: Tensor | Array, cache_salt: str | None = None) -> EmbedsInputs:
+    """Processed inputs from embeddings of shape `(length, hidden size)`."""
+    given = {"type": "embeds", "prompt_embeds": prompt_embeds, "cache_salt": cache_salt}
+    return cast(EmbedsInputs, checked_inputs(given))
+
+
+def is_processed(value: object) -> bool:
+    """Whether a value is meant as processed inputs, and not as a prompt."""
+    return isinstance(value, Mapping) and (
+        "type" in value or ("encoder" in value and "decoder" in value)
+    )
+
+
+def checked_request(
+    value: object, path: str = "", limits: Limits = DEFAULT_LIMITS
+) -> CheckedPrompt | ProcessorInputs:
+    """A checked copy of a prompt or of processed inputs, whichever `value` is."""
+    check = checked_inputs if is_processed(value) else checked_prompt
+    return check(value, path, limits)
+
+
+def checked_inputs(
+    value: object, path: str = "", limits: Limits = DEFAULT_LIMITS, *, copy: bool = True
+) -> ProcessorInputs:
+    """A copy of processed inputs whose shape is right. What needs the model is left unchecked."""
+    given = check_mapping(value, path or "the inputs")
+    if "type" in given:
+        return cast(ProcessorInputs, _side(given, _TYPES, path, limits, copy))
+    check_keys(given, ("encoder", "decoder"), path)
+    sides = {
+        name: _side(given.get(name), types, join_path(path, name), limits, copy)
+        for name, types in (("encoder", _ENCODER_TYPES), ("decoder", _DECODER_TYPES))
+    }
+    check_one_salt(sides, path)
+    for salt in [side["cache_salt"] for side in sides.values() if "cache_salt" in side]:
+        sides["encoder"]["cache_salt"] = sides["decoder"]["cache_salt"] = salt
+    return cast(ProcessorInputs, sides)
+
+
+def _side(
+    value: object, types: Mapping[str, Any], path: str, limits: Limits, copy: bool
+) -> dict[str, Any]:
+    given = check_mapping(value, path)
+    kind = check_name(given.get("type"), join_path(path, "type"))
+    check_keys([kind], types, path, noun="type")
+    check_keys(given, types[kind].__annotations__, path)
+    for key in sorted(types[kind].__required_keys__):
+        if given.get(key) is None:
+            raise InputError(f"{join_path(path, key)} is missing; {kind} inputs need it")
+    side: dict[str, Any] = {
+        key: _field(kind, key, item, join_path(path, key), limits, copy)
+        for key, item in given.items()
+        if item is not None
+    }
+    length = len(side["prompt_embeds" if kind == "embeds" else "prompt_token_ids"])
+    if not length and "encoder_prompt_token_ids" not in side:
+        raise InputError(f"{join_path(path, 'prompt_token_ids')} is empty; a prompt needs a token")
+    for key in ("prompt_token_ids", "token_type_ids"):
+        if key in side and len(side[key]) != length:
+            raise InputError(
+                f"{join_path(path, key)} has {len(side[key])} entries, "
+                f"but the prompt has {length} positions"
+            )
+    return side
+
+
+def _field(kind: str, key: str, value: object, path: str, limits: Limits, copy: bool) -> object:
+    if key in ("type", "cache_salt"):
+        return check_name(value, path)
+    if key == "truncated_tokens":
+        return check_int(value, path)
+    if key.endswith("_ids"):
+        return check_ids(value, path, limits, low=EMBEDDING_ID if kind == "embeds" else 0)
+    if key == "prompt_embeds":
+        return check_embeds(value, path, limits, copy=copy)
+    if key == "mm_processor_kwargs":
+        return check_options(value, path, limits)
+    mapping = check_mapping(value, path)
+    if key == "mm_kwargs":
+        return copy_tree(mapping, path, limits) if copy else dict(mapping)
+    check_keys(mapping, MODALITIES, path, noun="modality")
+    count = sum(len(check_list(mapping[name], f"{path}[{name!r}]", "items")) for name in mapping)
+    if count > limits.max_media_items:
+        raise InputError(
+            f"{path} has {count:,} items, but limits.max_media_items is {limits.max_media_items}"
+        )
+    return {
+        modality: [
+            _media_entry(key, entry, f"{path}[{modality!r}][{i}]", limits, copy)
+            for i, entry in enumerate(entries)
+        ]
+        for modality, entries in mapping.items()
+    }
+
+
+def _media_entry(key: str, entry: object, path: str, limits: Limits, copy: bool) -> object:
+    if key == "mm_hashes":
+        return check_name(entry, path)
+    if key == "mm_placeholders":
+        numbers = check_ids(entry, path)
+        if len(numbers) != 2:
+            raise InputError(f"{path} must be an offset and a length")
+        return PlaceholderRange(*numbers)
+    return copy_tree(entry, path, limits) if copy else entry

@@ -1,0 +1,19 @@
+"""The names of the dtypes that a model can run in."""
+
+from promptwire.inputs._errors import InputError
+from promptwire.inputs._keys import suggestion
+
+_DTYPES = {
+    "auto": "auto",
+    **dict.fromkeys(("float32", "f32", "fp32", "float"), "float32"),
+    **dict.fromkeys(("float16", "f16", "fp16", "half"), "float16"),
+    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
+}
+
+
+def check_dtype(dtype: object, path: str = "dtype") -> str:
+    """The usual name of a dtype, from any of its names or from torch's object."""
+    name = str(dtype).lower().removeprefix("torch.")
+    if name not in _DTYPES:
+        raise InputError(f"unknown {path} {name[:100]!r}; {suggestion(name, _DTYPES)}")
+    return _DTYPES[name]

@@ -1,0 +1,156 @@
+"""Loads a model's configs and tokenizer, and says in plain words why that failed."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from promptwire.inputs import InputError
+from promptwire.inputs._values import check_dtype, check_name, describe
+from promptwire.preprocess._model.info import ModelInfo, describe_model
+
+if TYPE_CHECKING:
+    from transformers import GenerationConfig, PreTrainedTokenizerBase
+
+
+def load_model(
+    model: Any,
+    tokenizer: Any,
+    processor: Any,
+    *,
+    max_model_len: int | None,
+    revision: str | None,
+    trust_remote_code: bool,
+    dtype: object,
+) -> "tuple[ModelInfo, PreTrainedTokenizerBase]":
+    """The facts and the tokenizer of a hub name, a folder or a loaded model."""
+    dtype_name = None if dtype is None or check_dtype(dtype) == "auto" else check_dtype(dtype)
+    loaded = None
+    if isinstance(model, str | os.PathLike):
+        from transformers import AutoConfig
+
+        name = _location(model, "model")
+        with _explained("model", name, revision):
+            config = AutoConfig.from_pretrained(
+                name, revision=revision, trust_remote_code=trust_remote_code
+            )
+            generation_config = _generation_config(name, revision)
+    elif hasattr(model, "config") and hasattr(model, "get_input_embeddings"):
+        # A peft wrapper's own class says nothing about the task.
+        loaded = model.get_base_model() if hasattr(model, "get_base_model") else model
+        name, config = loaded.name_or_path, loaded.config
+        generation_config = getattr(loaded, "generation_config", None)
+        dtype_name = dtype_name or str(loaded.dtype).removeprefix("torch.")
+    else:
+        raise InputError(
+            "model must be a hub name, a folder or a loaded transformers model, "
+            f"not {describe(model)}"
+        )
+
+    if tokenizer is None:
+        tokenizer = getattr(processor, "tokenizer", None)
+    if tokenizer is None:
+        if not name:
+            raise InputError("this model was not loaded from a name or folder; pass tokenizer=")
+        tokenizer = _tokenizer(name, revision, trust_remote_code)
+    elif isinstance(tokenizer, str | os.PathLike):
+        source = _location(tokenizer, "tokenizer")
+        tokenizer = _tokenizer(source, revision if source == name else None, trust_remote_code)
+    elif not hasattr(tokenizer, "convert_ids_to_tokens"):
+        raise InputError(
+            "tokenizer must be a hub name, a folder or a transformers tokenizer, "
+            f"not {describe(tokenizer)}"
+        )
+    info = describe_model(
+        name,
+        config,
+        generation_config,
+        tokenizer,
+        loaded=loaded,
+        max_model_len=max_model_len,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+        dtype=dtype_name,
+    )
+    return info, tokenizer
+
+
+def _location(value: str | os.PathLike[str], what: str) -> str:
+    name = os.path.expanduser(check_name(os.fspath(value), what))
+    if os.path.isfile(name):
+        raise InputError(f"{what} {name!r} is a file; pass the folder that holds it")
+    is_path = not isinstance(value, str) or os.path.isabs(name) or name.startswith(".")
+    if is_path and not os.path.isdir(name):
+        raise InputError(f"the {what} folder {name!r} does not exist")
+    if what == "model" and os.path.isdir(name) and not os.path.isfile(f"{name}/config.json"):
+        raise InputError(f"the model folder {name!r} has no config.json")
+    return name
+
+
+def _generation_config(name: str, revision: str | None) -> "GenerationConfig | None":
+    from transformers import GenerationConfig
+    from transformers.utils.hub import cached_file
+
+    path = cached_file(
+        name,
+        "generation_config.json",
+        revision=revision,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+    )
+    return GenerationConfig.from_pretrained(os.path.dirname(path)) if path else None
+
+
+def _tokenizer(name: str, revision: str | None, trust: bool) -> "PreTrainedTokenizerBase":
+    from transformers import AutoTokenizer
+
+    with _explained("tokenizer", name, revision):
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=trust
+        )
+    # With no tokenizer files, transformers builds the model type's tokenizer with no vocabulary.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 2:
+        raise InputError(f"{name!r} has no tokenizer files; pass tokenizer=")
+    return tokenizer
+
+
+@contextmanager
+def _explained(what: str, name: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # A broken file can raise anything, a bare Exception included.
+        raise InputError(
+            f"cannot load the {what} {name!r}: {_reason(error, name, revision)}"
+        ) from error
+
+
+def _reason(error: BaseException, name: str, revision: str | None) -> str:
+    from huggingface_hub import errors
+
+    causes = [error]
+    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+        causes.append(cause)
+
+    def caused_by(*kinds: type[BaseException]) -> bool:
+        return any(isinstance(cause, kinds) for cause in causes)
+
+    statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    if caused_by(errors.GatedRepoError):
+        return f"it is gated; ask for access at https://huggingface.co/{name}, then {log_in}"
+    if caused_by(errors.RevisionNotFoundError):
+        return f"it has no revision {revision!r}"
+    if caused_by(errors.HFValidationError):
+        return "it is neither a folder nor a valid hub name"
+    if caused_by(errors.RepositoryNotFoundError):
+        return f"no folder or hub model has that name; if it is private, {log_in}"
+    if statuses & {401, 403}:
+        return (
+            "the hub refused access; if it is gated or private, "
+            f"ask for access at https://huggingface.co/{name}, then {log_in}"
+        )
+    if caused_by(errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled):
+        return "it is not a folder or in the local cache, and the hub cannot be reached"
+    if "trust_remote_code" in str(error):
+        return "it needs to run its own code; pass trust_remote_code=True if you trust it"
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

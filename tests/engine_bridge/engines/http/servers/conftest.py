@@ -1,0 +1,125 @@
+"""Real servers on loopback. Each lives for one test module, so that they run one at a time."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from support.models import SMOLLM
+from support.real_vllm import ENVIRONMENT
+
+ENGINES = Path(__file__).parents[5] / ".engines"
+START_SECONDS = 400
+
+
+@dataclass
+class RunningServer:
+    url: str
+    process: subprocess.Popen
+    log: Path
+
+
+@pytest.fixture(scope="session")
+def run_server(tmp_path_factory):
+    @contextmanager
+    def run(command, **environment):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        log = tmp_path_factory.mktemp("server") / "log.txt"
+        with log.open("wb") as output:
+            process = subprocess.Popen(
+                [*map(str, command), "--host", "127.0.0.1", "--port", str(port)],
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                env=os.environ | environment,
+            )
+        try:
+            server = RunningServer(f"http://127.0.0.1:{port}", process, log)
+            wait_until_healthy(server)
+            yield server
+        finally:
+            stop(process)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def run_vllm(run_server):
+    def run(model, *flags):
+        return run_server(
+            [
+                *(sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry"),
+                *("--model", model, "--dtype", "float32", "--enforce-eager", *flags),
+            ],
+            **ENVIRONMENT,
+        )
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def run_llama_cpp(run_server):
+    program = ENGINES / "llama-cpp/bin/llama-server"
+    weights = ENGINES / "SmolLM2-135M-Instruct-F32.gguf"
+    assert program.exists() and weights.exists(), "run scripts/build-llama-cpp first"
+
+    def run(*flags):
+        # A float32 cache and plain attention keep its arithmetic close to transformers'.
+        exact = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
+        threads = ("--threads", os.environ.get("OMP_NUM_THREADS", "-1"))
+        return run_server(
+            [program, "-m", weights, "--offline", "--no-ui", *exact, *threads, *flags]
+        )
+
+    return run
+
+
+def wait_until_healthy(server):
+    import httpx
+
+    deadline = time.monotonic() + START_SECONDS
+    while server.process.poll() is None and time.monotonic() < deadline:
+        try:
+            if httpx.get(f"{server.url}/health").status_code == 200:
+                return
+        except httpx.TransportError:
+            pass
+        time.sleep(0.3)
+    pytest.fail(f"the server did not start:\n{server.log.read_text(errors='replace')[-4000:]}")
+
+
+def stop(process):
+    """Also its workers, which a server that has to be killed would leave behind."""
+    import psutil
+
+    workers = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+    process.terminate()
+    try:
+        process.wait(20)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+    for worker in psutil.wait_procs(workers, timeout=5)[1]:
+        worker.kill()
+
+
+@pytest.fixture(scope="session")
+def raw_logprobs():
+    """SmolLM2's logprobs after each of some ids, from one forward pass of transformers."""
+    import torch
+
+    from promptwire.testing.conformance._reference import load_reference
+
+    model = load_reference(SMOLLM, "AutoModelForCausalLM").model
+
+    def compute(ids):
+        with torch.no_grad():
+            return model(torch.tensor([ids])).logits[0].log_softmax(-1)
+
+    return compute

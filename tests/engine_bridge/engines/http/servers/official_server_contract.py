@@ -1,0 +1,99 @@
+"""Our requests and our reading of replies, against the official vLLM's own protocol classes.
+
+That build cannot serve without a GPU. test_vllm_official.py runs this file.
+"""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import vllm
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
+from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest
+from vllm.entrypoints.scale_out.token_in_token_out.serving import ServingTokens
+from vllm.logprobs import Logprob
+
+from promptwire import InputPreprocessor, SamplingParams
+from promptwire.engine_bridge._engines.http.local_model import LocalModel
+from promptwire.engine_bridge._engines.http.vllm_replies import output_of
+from promptwire.engine_bridge._engines.http.vllm_requests import encode_request
+from promptwire.engine_bridge._protocol import EngineRequest
+from promptwire.preprocess import pipeline_of
+from support.media import QUICK, draw_shape
+from support.models import SMOLVLM
+
+FIELDS = {
+    "max_tokens": 9,
+    "min_tokens": 2,
+    "temperature": 0.7,
+    "top_p": 0.9,
+    "top_k": 5,
+    "min_p": 0.1,
+    "seed": 2**63 - 1,
+    "repetition_penalty": 1.2,
+    "presence_penalty": 0.3,
+    "frequency_penalty": 0.4,
+    "stop_token_ids": [7, 8],
+    "logit_bias": {11: 2.5},
+    "bad_words": ["no"],
+    "logprobs": 0,
+}
+SALT = "me@example.org/" * 20
+
+
+@pytest.fixture(scope="module")
+def body_for():
+    pre = InputPreprocessor.from_pretrained(SMOLVLM)
+    model = LocalModel(pipeline_of(pre))
+    params = SamplingParams(**FIELDS, prompt_logprobs=1, structured_outputs={"regex": "a+"})
+
+    def encode(prompt, stream):
+        inputs = pre.preprocess(prompt | {"cache_salt": SALT})
+        request = EngineRequest(request_id="a", inputs=inputs, params=params, max_tokens=9)
+        return json.loads(encode_request(request, model, SMOLVLM, stream)[1])
+
+    return encode
+
+
+def assert_carried(request, sampling, stream):
+    assert {name: getattr(sampling, name) for name in FIELDS} == FIELDS
+    assert sampling.ignore_eos and sampling.structured_outputs.regex == "a+"
+    assert sampling.prompt_logprobs == (None if stream else 1)
+    assert request.cache_salt and request.return_token_ids
+
+
+def test_this_is_the_official_release():
+    assert vllm.__version__.startswith("0.35")
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_completions_knows_and_carries_every_field(body_for, stream):
+    body = body_for({"prompt": "Hello"}, stream)
+    assert body.keys() <= CompletionRequest.model_fields.keys()
+    request = CompletionRequest.model_validate(body)
+    slanted = {"top_k": 1, "temperature": 2.0, "repetition_penalty": 2.0}
+    assert_carried(request, request.to_sampling_params(request.max_tokens, slanted), stream)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_generate_knows_and_carries_every_field(body_for, stream):
+    image = {"multi_modal_data": {"image": draw_shape()}, "mm_processor_kwargs": QUICK}
+    body = body_for({"prompt": "<image>What is it?"} | image, stream)
+    assert body.keys() <= GenerateRequest.model_fields.keys()
+    request = GenerateRequest.model_validate(body)
+    assert len(request.content_parts) == 1
+    assert_carried(request, request.sampling_params, stream)
+
+
+def test_the_logprobs_of_both_routes_are_read():
+    row = {5: Logprob(-9.0, rank=40), 6: Logprob(-0.5, rank=1), 7: Logprob(-1.5, rank=2)}
+    serving = SimpleNamespace(_get_decoded_token=OpenAIServingCompletion._get_decoded_token)
+    for logprobs in (
+        OpenAIServingCompletion._create_completion_logprobs(
+            serving, [5], [row], 2, None, return_as_token_id=True
+        ),
+        ServingTokens._create_tokens_logprobs(serving, [5], [row]),
+    ):
+        output = output_of({"token_ids": [5], "logprobs": logprobs.model_dump()}, 2, 10)
+        assert (output.logprobs, output.top_logprobs) == ([-9.0], [{6: -0.5, 7: -1.5}])
