@@ -1,0 +1,198 @@
+"""The `openai-chat` data format: the body of a chat completion request."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, cast
+
+from promptwire.inputs import (
+    ChatPrompt,
+    InputError,
+    SamplingParams,
+    StructuredOutputs,
+    UnsupportedError,
+)
+from promptwire.inputs._json import params_from_fields, parse
+from promptwire.inputs._values import (
+    check_bool,
+    check_int,
+    check_keys,
+    check_list,
+    check_mapping,
+    check_name,
+    describe,
+)
+from promptwire.preprocess._chat import arguments_as_dict, arguments_as_text, with_arguments
+
+_PROMPT_FIELDS = frozenset(
+    {"messages", "tools", "chat_template_kwargs", "add_generation_prompt"}
+    | {"mm_processor_kwargs", "cache_salt"}
+)
+_TEMPLATE_FIELDS = frozenset({"reasoning_effort", "documents", "continue_final_message"})
+_SAMPLING_FIELDS = frozenset(
+    {"n", "max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop"}
+    | {"repetition_penalty", "presence_penalty", "frequency_penalty", "stop_token_ids"}
+    | {"ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "bad_words"}
+    | {"logit_bias", "prompt_logprobs", "structured_outputs"}
+)
+_TRANSLATED_FIELDS = frozenset(
+    {"max_completion_tokens", "logprobs", "top_logprobs", "response_format"}
+    | {"tool_choice", "model", "stream"}
+)
+# These are taken only with the value that asks for nothing.
+_NEUTRAL: dict[str, object] = {
+    "parallel_tool_calls": True,
+    "store": False,
+    "modalities": ["text"],
+    "service_tier": "auto",
+    "metadata": {},
+    "stream_options": {},
+} | dict.fromkeys(
+    (
+        *("audio", "prediction", "web_search_options", "verbosity", "functions", "function_call"),
+        *("user", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"),
+    )
+)
+_FIELDS = _PROMPT_FIELDS.union(_TEMPLATE_FIELDS, _SAMPLING_FIELDS, _TRANSLATED_FIELDS, _NEUTRAL)
+
+
+class OpenAIChatFormat:
+    """Takes a request body, as a dict or as JSON text, and gives back a response body."""
+
+    def pre_process(self, data: object) -> ChatPrompt:
+        body = _read(data)
+        # A body is checked whole, also where only its prompt is wanted.
+        _apply(body, SamplingParams(max_tokens=None))
+        prompt = {key: body[key] for key in _PROMPT_FIELDS.intersection(body)}
+        prompt["messages"] = [
+            _message(message, f"data.messages[{i}]")
+            for i, message in enumerate(check_list(body["messages"], "data.messages", "messages"))
+        ]
+        if body.get("tool_choice") == "none":
+            prompt.pop("tools", None)
+        if variables := {key: body[key] for key in _TEMPLATE_FIELDS.intersection(body)}:
+            given = check_mapping(body.get("chat_template_kwargs", {}), "data.chat_template_kwargs")
+            for key in variables.keys() & given.keys():
+                raise InputError(f"data has {key!r} both as a field and in chat_template_kwargs")
+            prompt["chat_template_kwargs"] = {**given, **variables}
+        return cast(ChatPrompt, prompt)
+
+    def sampling_params(self, data: object, params: SamplingParams) -> SamplingParams:
+        """`params`, with the fields that the body sets in place of its own."""
+        return _apply(_read(data), params)
+
+    def post_process(self, result: Any) -> dict[str, Any]:
+        prompt_tokens = len(result.prompt_token_ids)
+        completion_tokens = sum(len(output.token_ids) for output in result.outputs)
+        return {
+            "object": "chat.completion",
+            "choices": [_choice(output) for output in result.outputs],
+            "usage": {
+                "prompt_tokens": prompt_tokens,
+                "completion_tokens": completion_tokens,
+                "total_tokens": prompt_tokens + completion_tokens,
+                "prompt_tokens_details": {"cached_tokens": result.cached_tokens},
+            },
+        }
+
+
+def _read(data: object) -> dict[str, Any]:
+    if isinstance(data, str | bytes):
+        data = parse(data, "data")
+    given = check_mapping(data, "data")
+    check_keys(given, _FIELDS, "data", noun="field")
+    body = {key: value for key, value in given.items() if value is not None}
+    if "messages" not in body:
+        raise InputError("data.messages is missing")
+    for key, neutral in _NEUTRAL.items():
+        if key in body and (type(body[key]) is not type(neutral) or body[key] != neutral):
+            other = "" if neutral is None else f", or set it to {json.dumps(neutral)}"
+            raise UnsupportedError(f"data.{key} cannot be applied here; take it out{other}")
+    choice = body.get("tool_choice", "auto")
+    if not isinstance(choice, str) or choice not in ("auto", "none"):
+        raise UnsupportedError(
+            "data.tool_choice can only be 'auto' or 'none'; to force a form of reply, use "
+            "response_format"
+        )
+    if "model" in body:
+        check_name(body["model"], "data.model")
+    check_bool(body.get("stream", False), "data.stream")
+    return body
+
+
+def _message(value: object, path: str) -> dict[str, Any]:
+    message = dict(check_mapping(value, path))
+    content = message.get("content")
+    for i, part in enumerate(content if isinstance(content, list | tuple) else ()):
+        if isinstance(part, Mapping):
+            _refuse_files(part, f"{path}.content[{i}]")
+    # On the wire a call's arguments are JSON text, but templates are written for a dict.
+    return with_arguments(message, arguments_as_dict)
+
+
+def _refuse_files(part: Mapping[str, Any], path: str) -> None:
+    """A body often comes from someone else, and must not name a file of this machine."""
+    for key in ("image_url", "audio_url", "video_url", "image", "audio", "video", "url", "path"):
+        source = part.get(key)
+        source = source.get("url") if isinstance(source, Mapping) else source
+        is_url = isinstance(source, str) and source.startswith(("data:", "http://", "https://"))
+        if source is not None and not is_url:
+            raise InputError(
+                f"{path}.{key} must be a data: or http(s) URL, not {describe(source)}; to read a "
+                "file, use a ChatPrompt"
+            )
+
+
+def _apply(body: dict[str, Any], params: SamplingParams) -> SamplingParams:
+    changes = {key: body[key] for key in _SAMPLING_FIELDS.intersection(body)}
+    if "max_completion_tokens" in body:
+        limit = check_int(body["max_completion_tokens"], "data.max_completion_tokens")
+        if changes.setdefault("max_tokens", limit) != limit:
+            raise InputError("data.max_tokens and data.max_completion_tokens differ; give one")
+    top = check_int(body.get("top_logprobs", 0), "data.top_logprobs")
+    wanted = check_bool(body.get("logprobs", False), "data.logprobs")
+    if top and not wanted:
+        raise InputError("data.top_logprobs needs data.logprobs to be true")
+    if "logprobs" in body:
+        changes["logprobs"] = top if wanted else None
+    if "response_format" in body:
+        if "structured_outputs" in body:
+            raise InputError("data has both response_format and structured_outputs; give one")
+        changes["structured_outputs"] = _response_format(body["response_format"])
+    return params_from_fields(changes, "data", params)
+
+
+def _response_format(value: object) -> StructuredOutputs | None:
+    path = "data.response_format"
+    form = check_mapping(value, path)
+    kind = check_name(form.get("type"), f"{path}.type")
+    check_keys([kind], ("text", "json_object", "json_schema"), path, noun="type")
+    check_keys(form, ("type", "json_schema") if kind == "json_schema" else ("type",), path)
+    if kind != "json_schema":
+        return StructuredOutputs(json={"type": "object"}) if kind == "json_object" else None
+    path += ".json_schema"
+    wrapper = check_mapping(form.get("json_schema"), path)
+    check_keys(wrapper, ("name", "description", "schema", "strict"), path)
+    return StructuredOutputs(json=check_mapping(wrapper.get("schema"), f"{path}.schema"))
+
+
+def _choice(output: Any) -> dict[str, Any]:
+    message = output.message or {"role": "assistant", "content": output.text}
+    called = "tool_calls" in message and output.finish_reason == "stop"
+    logprobs = None
+    if output.logprobs is not None:
+        tops = output.top_logprobs or [{}] * len(output.logprobs)
+        entries = [
+            {
+                "token": f"token_id:{token}",
+                "logprob": logprob,
+                "top_logprobs": [{"token": f"token_id:{t}", "logprob": p} for t, p in top.items()],
+            }
+            for token, logprob, top in zip(output.token_ids, output.logprobs, tops, strict=True)
+        ]
+        logprobs = {"content": entries}
+    return {
+        "index": output.index,
+        "message": with_arguments(message, arguments_as_text),
+        "finish_reason": "tool_calls" if called else output.finish_reason,
+        "logprobs": logprobs,
+    }
