@@ -51,7 +51,8 @@ class Pipeline:
         self.tokenizer = tokenizer
         self.limits = limits
         self.may_take_media = media_options["processor"] is not None or mentions_media(model.config)
-        self._chat_template = chat_template
+        self.chat_template = self._chat_template = chat_template
+        """The caller's template, which replaces the model's own."""
         self._media_options = media_options
         self._io_processors = io_processors
         self._parts: dict[str, Any] = {}
@@ -146,7 +147,7 @@ class Pipeline:
         return ChatRenderer(
             self.model,
             self.tokenizer,
-            template=self._chat_template,
+            template=self.chat_template,
             media=lambda: self.media if self.may_take_media else None,
             limits=self.limits,
         )
@@ -163,4 +164,4 @@ class Pipeline:
 
     def _has_chat_template(self) -> bool:
         owners = (self.media.processor, self.tokenizer.reference)
-        return bool(self._chat_template) or any(getattr(o, "chat_template", None) for o in owners)
+        return bool(self.chat_template) or any(getattr(o, "chat_template", None) for o in owners)
