@@ -130,7 +130,7 @@ class PluginRegistry:
 
 
 def _openai_chat() -> IOProcessor:
-    from promptwire.preprocess._chat.openai import OpenAIChatFormat
+    from promptwire.preprocess._plugins.openai_chat import OpenAIChatFormat
 
     return OpenAIChatFormat()
 
