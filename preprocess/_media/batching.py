@@ -43,10 +43,8 @@ class Batcher:
         path: str,
     ) -> dict[str, Any]:
         """New tensors for the items, each of which has its own in `parts`."""
-        # Other threads share the cache's own tensors, and even a read may end their sharing.
-        parts = copy_tree(parts, path)
         if len(parts) == 1:
-            return dict(parts[0])
+            return dict(copy_tree(parts[0], path))
         layout = self._layout(modality, media[0], scope)
         if all(part.keys() == layout.keys() for part in parts):
             joined = {name: _join([part[name] for part in parts], *layout[name]) for name in layout}

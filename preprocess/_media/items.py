@@ -7,7 +7,7 @@ from typing import Any
 
 from promptwire.inputs import InputError
 from promptwire.inputs._system import is_array, is_image, is_tensor
-from promptwire.inputs._values import copy_tree, join_path, shareable
+from promptwire.inputs._values import copy_tree, join_path
 from promptwire.preprocess._media.audio import AudioDecoder, is_bare
 from promptwire.preprocess._media.cache import ByteCache
 from promptwire.preprocess._media.cores import cpu_slot
@@ -142,11 +142,8 @@ class ItemStore:
             processed = self._processor.process(
                 item.modality, [item.media], scope.options, item.path
             )
-            tensors = {
-                name: shareable(value) if is_tensor(value) else value
-                for name, value in (processed.tensors or {}).items()
-            }
-        return replace(processed, tensors=tensors)
+            # A processor's tensor may share memory with the item, which the caller gets back.
+            return replace(processed, tensors=copy_tree(processed.tensors, item.path))
 
     def _keep(self, item: Item, entry: Entry) -> None:
         if item.has_uuid and entry.media is None:

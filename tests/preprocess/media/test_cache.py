@@ -1,4 +1,3 @@
-import contextlib
 import io
 import threading
 import time
@@ -129,12 +128,6 @@ def test_an_item_larger_than_the_cache_is_served_and_not_kept():
     assert (counts(pre), pre.media_cache_stats().bytes) == ((0, 2), 0)
 
 
-def grow_and_fill(tensor):
-    # torch 2.13 cannot write to a copy-on-write tensor that was enlarged in place.
-    with contextlib.suppress(RuntimeError):
-        tensor.resize_(10**5).fill_(7)
-
-
 @pytest.mark.parametrize(
     "poison",
     [
@@ -147,7 +140,7 @@ def grow_and_fill(tensor):
         lambda tensor: torch.from_dlpack(tensor).fill_(7),
         lambda tensor: tensor.untyped_storage().fill_(1),
         lambda tensor: tensor.share_memory_().fill_(7),
-        grow_and_fill,
+        lambda tensor: tensor.resize_(10**5).fill_(7),
         lambda tensor: torch.neg(tensor, out=tensor),
     ],
 )
