@@ -13,8 +13,7 @@ from promptwire.inputs import SamplingParams
 from promptwire.inputs._json import decode, params_from_fields, parse
 
 if TYPE_CHECKING:
-    from promptwire.batch import BatchSummary, LineError
-    from promptwire.batch._api import RunOptions
+    from promptwire.batch import BatchSummary, LineError, RunOptions
 
 _SHOWN_ERRORS = 5
 _COUNT = click.IntRange(1)

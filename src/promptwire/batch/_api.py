@@ -5,7 +5,7 @@ from typing import Unpack
 
 from typing_extensions import TypedDict
 
-from promptwire.batch._blocking import run_alone, run_on
+from promptwire.batch._blocking import run_on, run_on_new_loop
 from promptwire.batch._check import check
 from promptwire.batch._records import BatchSummary, LineError
 from promptwire.batch._runner import DEFAULT_CONCURRENCY, Job, run
@@ -74,9 +74,7 @@ def run_batch(
         raise InputError(
             f"run_batch takes a Bridge, not {describe(bridge)}; an AsyncBridge has run_batch_async"
         )
-    return run_on(
-        bridge._loop, lambda: run_batch_async(bridge._async, input, output, params, **options)
-    )
+    return run_on(bridge, run_batch_async(bridge.async_bridge, input, output, params, **options))
 
 
 async def run_batch_async(
@@ -114,4 +112,4 @@ def check_batch(
     if not isinstance(preprocessor, InputPreprocessor):
         raise InputError(f"check_batch takes an InputPreprocessor, not {describe(preprocessor)}")
     job = Job(SamplingParams() if params is None else params, max_length, truncate)
-    return run_alone(lambda: check(preprocessor, job, input, progress=progress, on_error=on_error))
+    return run_on_new_loop(check(preprocessor, job, input, progress=progress, on_error=on_error))

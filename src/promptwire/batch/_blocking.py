@@ -1,39 +1,41 @@
-"""Running a coroutine to its end from blocking code, also inside a notebook's loop."""
+"""Runs a coroutine from blocking code, even where an event loop is running, as in a notebook."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from promptwire.engine_bridge import Bridge
 from promptwire.inputs import EngineError
 from promptwire.inputs._system.concurrency import LoopThread
 
 _T = TypeVar("_T")
 
 
-def run_on(loop: LoopThread, work: Callable[[], Coroutine[Any, Any, _T]]) -> _T:
-    """After Ctrl-C it waits for the work to unwind, so that its files are free for the next run."""
-    tasks: list[asyncio.Task[Any] | None] = []
+def run_on(loop: Bridge | LoopThread, coroutine: Coroutine[object, None, _T]) -> _T:
+    """`loop.run`, but after Ctrl-C it waits until the coroutine has closed its files."""
+    idle = asyncio.Lock()
 
-    async def tracked() -> _T:
-        tasks.append(asyncio.current_task())
-        return await work()
-
-    async def unwound() -> None:
-        await asyncio.gather(*filter(None, tasks), return_exceptions=True)
+    async def work() -> _T:
+        async with idle:
+            return await coroutine
 
     try:
-        return loop.run(tracked())
+        return loop.run(work())
     except KeyboardInterrupt:
         with suppress(EngineError):
-            loop.run(unwound())
+            loop.run(idle.acquire())
         raise
 
 
-def run_alone(work: Callable[[], Coroutine[Any, Any, _T]]) -> _T:
-    """The same, on a loop of its own."""
+def run_on_new_loop(coroutine: Coroutine[object, None, _T]) -> _T:
+    """`run_on` with an event loop that is made for this call."""
     loop = LoopThread()
     try:
-        return run_on(loop, work)
+        return run_on(loop, coroutine)
     finally:
         loop.close(lambda: asyncio.sleep(0))
+
+
+def run_alone(work: Callable[[], Coroutine[object, None, _T]]) -> _T:
+    return run_on_new_loop(work())

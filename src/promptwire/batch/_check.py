@@ -9,8 +9,14 @@ from promptwire.batch._runner import Job, in_order, progress_bar, read_source
 from promptwire.batch._source import FilePath
 from promptwire.batch._worker import BridgeWorker
 from promptwire.engine_bridge import AsyncBridge, Capabilities, EngineOutput, EngineRequest, Feature
-from promptwire.engine_bridge._request import Request
-from promptwire.inputs import EngineError, SamplingParams, ids_of, prompt_side
+from promptwire.inputs import (
+    EngineError,
+    ProcessorInputs,
+    Prompt,
+    SamplingParams,
+    ids_of,
+    prompt_side,
+)
 from promptwire.preprocess import InputPreprocessor
 
 _THREADS = 8
@@ -20,7 +26,10 @@ class _AnyEngine:
     """Declares everything, so that a bridge makes just the checks that hold on every engine."""
 
     capabilities = Capabilities(
-        name="absent", features=frozenset(get_args(Feature)), processes_media=True
+        name="absent",
+        features=frozenset(get_args(Feature)),
+        parameters=frozenset(SamplingParams.__dataclass_fields__),
+        processes_media=True,
     )
 
     def generate(self, request: EngineRequest) -> AsyncGenerator[EngineOutput, None]:
@@ -32,7 +41,12 @@ class _AnyEngine:
 
 class _Checker(BridgeWorker):
     async def reply(
-        self, line: int, label: dict[str, Any], prompt: Request, params: SamplingParams, job: Job
+        self,
+        line: int,
+        label: dict[str, Any],
+        prompt: Prompt | ProcessorInputs,
+        params: SamplingParams,
+        job: Job,
     ) -> Record:
         inputs = await self.bridge.check(
             prompt, _without_extras(params), max_length=job.prompt_limit, truncate=job.truncate

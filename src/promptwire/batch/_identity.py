@@ -3,11 +3,12 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from promptwire.engine_bridge import AsyncBridge
+from promptwire.inputs._values import check_dtype
 from promptwire.preprocess import pipeline_of
 
 # Lowering one of these is how a run that ran out of memory gets to its end.
@@ -38,26 +39,29 @@ _SAMPLE_BYTES = 2**14
 
 def identity(bridge: AsyncBridge) -> dict[str, Any]:
     """Plain values, and digests of what is long. It reads files, so it blocks."""
-    # The launcher is the one place that knows how the bridge was opened.
-    launcher = bridge._launcher
-    preprocessor = bridge.preprocessor
+    options, preprocessor = bridge.options, bridge.preprocessor
     model, pipeline = preprocessor.model, pipeline_of(preprocessor)
     is_folder = os.path.isdir(model.name)
     # A server's options only say how to reach it, and they hold its secrets.
-    options = {} if isinstance(launcher._choice, tuple) else launcher._engine_options
+    engine_options = None if _is_server(options.get("engine")) else options.get("engine_options")
     return {
         "model": os.path.realpath(model.name) if is_folder else model.name,
         "revision": None if is_folder else _commit(model.name, model.revision),
         "weights_digest": _folder_digest(Path(model.name)) if is_folder else None,
         "tokenizer_digest": pipeline.tokenizer.fingerprint,
         "chat_template_digest": _digest(
-            pipeline._chat_template or preprocessor.tokenizer.chat_template
+            pipeline.chat_template or preprocessor.tokenizer.chat_template
         ),
         "max_model_len": model.max_model_len,
         "engine": bridge.capabilities.name,
-        "dtype": launcher._dtype,
-        "engine_options": _option_digests(options),
+        "dtype": check_dtype(options.get("dtype") or "auto"),
+        "engine_options": _option_digests(engine_options or {}),
     }
+
+
+def _is_server(engine: object) -> bool:
+    """Whether a bridge's `engine` option is a URL or a list of URLs."""
+    return ":" in engine if isinstance(engine, str) else isinstance(engine, Sequence)
 
 
 def _commit(name: str, revision: str | None) -> str | None:

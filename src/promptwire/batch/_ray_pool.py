@@ -13,9 +13,8 @@ from ray.exceptions import RayError
 from promptwire.batch._records import Record
 from promptwire.batch._runner import Job
 from promptwire.batch._source import Line
-from promptwire.batch._worker import BridgeWorker
-from promptwire.engine_bridge import AsyncBridge
-from promptwire.engine_bridge._bridge import BridgeOptions, Model
+from promptwire.batch._worker import BridgeWorker, Model
+from promptwire.engine_bridge import AsyncBridge, BridgeOptions
 from promptwire.inputs import EngineError, PromptwireError
 from promptwire.inputs._system.concurrency import cancel_all
 

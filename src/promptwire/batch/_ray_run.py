@@ -9,13 +9,13 @@ from typing import Any, Unpack
 import ray
 
 from promptwire.batch._api import Run, RunOptions
-from promptwire.batch._blocking import run_alone
+from promptwire.batch._blocking import run_on_new_loop
 from promptwire.batch._ray_pool import ActorPool
 from promptwire.batch._records import BatchSummary
 from promptwire.batch._runner import run
 from promptwire.batch._source import FilePath
-from promptwire.engine_bridge import AsyncBridge
-from promptwire.engine_bridge._bridge import BridgeOptions, Model
+from promptwire.batch._worker import Model
+from promptwire.engine_bridge import AsyncBridge, BridgeOptions
 from promptwire.inputs import EngineError, InputError, SamplingParams
 from promptwire.inputs._values import check_int
 
@@ -67,7 +67,7 @@ def run_batch(
     with _connected(address):
         gpus = ray.cluster_resources().get("GPU", 0)
         placed = placement(gpus, bridge_options, actors, actor_options or {})
-        return run_alone(lambda: work(*placed))
+        return run_on_new_loop(work(*placed))
 
 
 def placement(

@@ -9,11 +9,9 @@ import numpy
 
 from promptwire.batch._records import Record, error_record
 from promptwire.batch._runner import Job
-from promptwire.batch._worker import BridgeWorker, is_missing_library
-from promptwire.engine_bridge import Bridge
-from promptwire.engine_bridge._bridge import BridgeOptions, Model
-from promptwire.engine_bridge._request import Request
-from promptwire.inputs import InputError, SamplingParams, UnsupportedError
+from promptwire.batch._worker import BridgeWorker, Model, is_missing_library
+from promptwire.engine_bridge import Bridge, BridgeOptions
+from promptwire.inputs import InputError, ProcessorInputs, Prompt, SamplingParams, UnsupportedError
 from promptwire.inputs._checks import PROMPT_KEYS
 from promptwire.inputs._json import dump, params_from_fields
 from promptwire.inputs._system.concurrency import all_or_none
@@ -43,7 +41,7 @@ class Generate:
         model: Model,
         params: SamplingParams | None = None,
         *,
-        to_prompt: Callable[[dict[str, Any]], Request] | None = None,
+        to_prompt: Callable[[dict[str, Any]], Prompt | ProcessorInputs] | None = None,
         max_length: int | None = None,
         truncate: Side | None = None,
         **options: Unpack[BridgeOptions],
@@ -52,13 +50,13 @@ class Generate:
         self._job = Job(params, max_length, truncate)
         self._to_prompt = to_prompt
         self._bridge = Bridge(model, **options)
-        self._worker = BridgeWorker(self._bridge._async, 1)
-        self._bridge._loop.run(self._worker.start(self._job))
+        self._worker = BridgeWorker(self._bridge.async_bridge, 1)
+        self._bridge.run(self._worker.start(self._job))
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         self._check_columns(batch)
         rows = [dict(zip(batch, cells, strict=True)) for cells in zip(*batch.values(), strict=True)]
-        records = self._bridge._loop.run(all_or_none(map(self._answer, rows)))
+        records = self._bridge.run(all_or_none(map(self._answer, rows)))
         results = [json.loads(record.json) for record in records]
         columns = (
             [result.get("text", "") for result in results],

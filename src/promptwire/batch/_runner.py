@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 from promptwire.batch._journal import Journal, open_journal
 from promptwire.batch._records import BatchSummary, Record, Tally
 from promptwire.batch._source import FilePath, Line, Source, open_source
-from promptwire.engine_bridge._request import CallReader
-from promptwire.inputs import EngineError, Limits, SamplingParams
+from promptwire.inputs import EngineError, InputError, SamplingParams
 from promptwire.inputs._json import encode_params
 from promptwire.inputs._system.concurrency import cancel_all
+from promptwire.inputs._values import describe
 from promptwire.preprocess._prepare import Side, budget_for
 
 if TYPE_CHECKING:
@@ -41,7 +41,10 @@ class Job:
     """`max_length` is the whole context, so the bridge cuts further, to make room for the reply."""
 
     def __post_init__(self) -> None:
-        CallReader(Limits(), self.params).read("", self.params, self.max_length, self.truncate)
+        if not isinstance(self.params, SamplingParams):
+            raise InputError(
+                f"the parameters must be a SamplingParams, not {describe(self.params)}"
+            )
         # A call checks these two only once it has an engine, which can take minutes to start.
         budget_for(1, self.max_length, self.truncate)
 

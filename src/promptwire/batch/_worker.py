@@ -1,8 +1,9 @@
 """Answers lines with one bridge, and tells a bad line from a failure of the run."""
 
 import asyncio
+import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from promptwire.batch._identity import identity
 from promptwire.batch._records import Record, error_record, result_record
@@ -10,8 +11,15 @@ from promptwire.batch._rows import read_row
 from promptwire.batch._runner import Job
 from promptwire.batch._source import Line
 from promptwire.engine_bridge import AsyncBridge
-from promptwire.engine_bridge._request import Request
-from promptwire.inputs import InputError, SamplingParams, UnsupportedError
+from promptwire.inputs import InputError, ProcessorInputs, Prompt, SamplingParams, UnsupportedError
+
+if TYPE_CHECKING:
+    import torch
+
+    from promptwire.preprocess import InputPreprocessor
+
+Model: TypeAlias = "str | os.PathLike[str] | torch.nn.Module | InputPreprocessor"
+"""What a bridge can be opened on."""
 
 # A longer line may hold tensors or images, which would stall the loop while they are decoded.
 _INLINE_CHARS = 2**16
@@ -31,7 +39,7 @@ class BridgeWorker:
         label: dict[str, Any] = {}
         limits = self.bridge.preprocessor.limits
 
-        def read() -> tuple[Request, SamplingParams]:
+        def read() -> tuple[Prompt | ProcessorInputs, SamplingParams]:
             row = read_row(line, limits)
             label.update(row.label)
             if line.number in job.skip_lines:
@@ -48,7 +56,12 @@ class BridgeWorker:
             return error_record(line.number, label, error)
 
     async def reply(
-        self, line: int, label: dict[str, Any], prompt: Request, params: SamplingParams, job: Job
+        self,
+        line: int,
+        label: dict[str, Any],
+        prompt: Prompt | ProcessorInputs,
+        params: SamplingParams,
+        job: Job,
     ) -> Record:
         result = await self.bridge.complete(
             prompt, params, max_length=job.prompt_limit, truncate=job.truncate

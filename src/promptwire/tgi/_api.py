@@ -51,10 +51,10 @@ def text_generation(
         return _answer(bridge, request, limits or RequestLimits(), adapters or {})
     if not isinstance(bridge, Bridge):
         raise InputError(f"bridge must be a Bridge or an AsyncBridge, not {describe(bridge)}")
-    answer = bridge._loop.run(
-        _answer(bridge._async, request, limits or RequestLimits(), adapters or {})
+    answer = bridge.run(
+        _answer(bridge.async_bridge, request, limits or RequestLimits(), adapters or {})
     )
-    return _events(bridge, answer) if isinstance(answer, AsyncGenerator) else answer
+    return bridge.iterate(answer) if isinstance(answer, AsyncGenerator) else answer
 
 
 def create_app(
@@ -84,10 +84,3 @@ async def _answer(
         return service.stream(job)
     response, _ = await service.complete(job)
     return response
-
-
-def _events(
-    bridge: Bridge, events: AsyncGenerator[StreamResponse, None]
-) -> Generator[StreamResponse, None, None]:
-    # This frame keeps the bridge open, even if its caller has let go of it.
-    yield from bridge._loop.iterate(events)

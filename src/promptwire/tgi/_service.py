@@ -55,8 +55,7 @@ class Service:
         self._on_token = on_token
         pipeline = pipeline_of(bridge.preprocessor)
         self.tokenizer, self.model = pipeline.tokenizer, pipeline.model
-        decoder = self.model.max_decoder_len
-        self._decoder_limit = min(decoder, bridge.capabilities.max_model_len or decoder)
+        self._decoder_limit = bridge.max_model_len
         total = longest = self._decoder_limit
         if self.model.is_encoder_decoder:
             longest = self.model.max_model_len
