@@ -5,12 +5,12 @@ import inspect
 import numbers
 import reprlib
 from collections.abc import Callable, Collection, Iterable
-from types import FunctionType
-from typing import Any, TypeVar, cast
+from types import FunctionType, SimpleNamespace
+from typing import TypeVar, Unpack, cast, get_args, get_origin, get_type_hints
 
 from promptwire.inputs._errors import InputError
 
-_Target = TypeVar("_Target", bound=Callable[..., Any])
+_Target = TypeVar("_Target", bound=Callable[..., object])
 
 
 def describe(value: object) -> str:
@@ -51,30 +51,54 @@ def check_keys(
             raise InputError(f"unknown {noun} {shown}{where}; {suggestion(key, known)}")
 
 
-def checks_keywords(target: _Target) -> _Target:
-    """Decorates a function, or a class for its `__init__` and its public methods."""
+def checks_keywords(target: _Target, noun: str = "option") -> _Target:
+    """Decorator that turns an unknown keyword argument into an `InputError` with a suggestion.
+
+    On a class it covers `__init__` and the public methods, class methods included. The keys of
+    `**options: Unpack[SomeTypedDict]` count as known, so that class must exist at run time. A
+    function with any other `**` parameter accepts every keyword, and is left as it is.
+    """
     if isinstance(target, FunctionType):
-        return cast(_Target, _checking(target))
+        return cast(_Target, _with_keyword_check(target, noun))
     for name, member in list(vars(target).items()):
-        if isinstance(member, FunctionType) and (name == "__init__" or name[0] != "_"):
-            setattr(target, name, _checking(member))
+        if name.startswith("_") and name != "__init__":
+            continue
+        if isinstance(member, FunctionType):
+            setattr(target, name, _with_keyword_check(member, noun))
+        elif isinstance(member, classmethod | staticmethod):
+            setattr(target, name, type(member)(checks_keywords(member.__func__, noun)))
     return target
 
 
-def _checking(function: FunctionType) -> Callable[..., Any]:
-    code = function.__code__
-    known = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]) - {"self"}
-    if not known or code.co_flags & inspect.CO_VARKEYWORDS:
+def _known_keywords(function: FunctionType) -> set[str]:
+    """The keywords that a function takes. The set is empty if it takes all, or none."""
+    known: set[str] = set()
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            # Only this annotation is resolved, since the others may import torch.
+            holder = SimpleNamespace(__annotations__={name: parameter.annotation})
+            hint = get_type_hints(holder, inspect.unwrap(function).__globals__)[name]
+            if get_origin(hint) is not Unpack:
+                return set()
+            return known.union(get_args(hint)[0].__annotations__)
+        if parameter.kind is not parameter.VAR_POSITIONAL and name not in ("self", "cls"):
+            known.add(name)
+    return known
+
+
+def _with_keyword_check(function: FunctionType, noun: str) -> Callable[..., object]:
+    known = _known_keywords(function)
+    if not known:
         return function
 
     @functools.wraps(function)
-    def checked(*arguments: Any, **keywords: Any) -> Any:
-        if not known.issuperset(keywords):
-            check_keys(keywords, known, noun="option")
+    def checked(*arguments: object, **keywords: object) -> object:
+        check_keys(keywords, known, noun=noun)
         return function(*arguments, **keywords)
 
     @functools.wraps(function)
-    async def awaited(*arguments: Any, **keywords: Any) -> Any:
-        return await checked(*arguments, **keywords)
+    async def awaited(*arguments: object, **keywords: object) -> object:
+        check_keys(keywords, known, noun=noun)
+        return await function(*arguments, **keywords)
 
     return awaited if inspect.iscoroutinefunction(function) else checked

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import json as _json
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from functools import partial
+from typing import Any, Self, TypeVar
 
 from promptwire.inputs._errors import InputError
 from promptwire.inputs._keys import check_keys, checks_keywords, describe
@@ -80,6 +81,7 @@ class StructuredOutputs:
         )
 
 
+@partial(checks_keywords, noun="sampling parameter")
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class SamplingParams:
     """Sampling parameters under vLLM's names: frozen, checked on creation, neutral by default.
@@ -120,12 +122,6 @@ class SamplingParams:
     lora_adapter: str | None
     """A LoRA adapter's folder or hub name; on a server, the name that it is served under."""
     extra_args: Mapping[str, Any]
-
-    if not TYPE_CHECKING:
-        # Hidden from type checkers, which then flag a misspelt keyword themselves.
-        def __new__(cls, **fields: object) -> Self:
-            check_keys(fields, cls.__dataclass_fields__, noun="sampling parameter")
-            return super().__new__(cls)
 
     def __init__(
         self,

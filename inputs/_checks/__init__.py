@@ -1,5 +1,18 @@
 """Every check of a prompt, or of processed inputs, that needs no model."""
 
+from promptwire.inputs._checks.checked_types import (
+    CheckedChat,
+    CheckedData,
+    CheckedEmbeds,
+    CheckedMedia,
+    CheckedMessage,
+    CheckedOptions,
+    CheckedPair,
+    CheckedPrompt,
+    CheckedRequest,
+    CheckedText,
+    CheckedTokens,
+)
 from promptwire.inputs._checks.embeds import check_finite
 from promptwire.inputs._checks.media import MODALITIES, split_items
 from promptwire.inputs._checks.processed import (
@@ -9,17 +22,22 @@ from promptwire.inputs._checks.processed import (
     is_processed,
     token_inputs,
 )
-from promptwire.inputs._checks.prompts import (
-    PROMPT_KEYS,
-    CheckedPrompt,
-    checked_prompt,
-    validate_prompt,
-)
+from promptwire.inputs._checks.prompts import PROMPT_KEYS, checked_prompt, validate_prompt
 
 __all__ = [
     "MODALITIES",
     "PROMPT_KEYS",
+    "CheckedChat",
+    "CheckedData",
+    "CheckedEmbeds",
+    "CheckedMedia",
+    "CheckedMessage",
+    "CheckedOptions",
+    "CheckedPair",
     "CheckedPrompt",
+    "CheckedRequest",
+    "CheckedText",
+    "CheckedTokens",
     "check_finite",
     "checked_inputs",
     "checked_prompt",

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, cast
 
+from typing_extensions import TypeIs
+
+from promptwire.inputs._checks.checked_types import CheckedRequest
 from promptwire.inputs._checks.embeds import check_embeds
 from promptwire.inputs._checks.media import MODALITIES, check_options
-from promptwire.inputs._checks.prompts import CheckedPrompt, check_one_salt, checked_prompt
+from promptwire.inputs._checks.prompts import check_one_salt, checked_prompt
 from promptwire.inputs._errors import InputError
 from promptwire.inputs._keys import check_keys, checks_keywords, join_path
 from promptwire.inputs._limits import DEFAULT_LIMITS, Limits
@@ -58,7 +61,7 @@ def embeds_inputs(prompt_embeds: Tensor | Array, cache_salt: str | None = None) 
     return cast(EmbedsInputs, checked_inputs(given))
 
 
-def is_processed(value: object) -> bool:
+def is_processed(value: object) -> TypeIs[ProcessorInputs]:
     """Whether a value is meant as processed inputs, and not as a prompt."""
     return isinstance(value, Mapping) and (
         "type" in value or ("encoder" in value and "decoder" in value)
@@ -67,7 +70,7 @@ def is_processed(value: object) -> bool:
 
 def checked_request(
     value: object, path: str = "", limits: Limits = DEFAULT_LIMITS
-) -> CheckedPrompt | ProcessorInputs:
+) -> CheckedRequest:
     """A checked copy of a prompt or of processed inputs, whichever `value` is."""
     check = checked_inputs if is_processed(value) else checked_prompt
     return check(value, path, limits)

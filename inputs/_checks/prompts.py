@@ -1,9 +1,10 @@
 """Every check of a prompt that needs no model."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from promptwire.inputs._checks.chat import check_chat
+from promptwire.inputs._checks.checked_types import CheckedPair, CheckedPrompt
 from promptwire.inputs._checks.embeds import check_embeds
 from promptwire.inputs._checks.media import MEDIA_KEYS, check_media
 from promptwire.inputs._errors import InputError
@@ -20,15 +21,6 @@ from promptwire.inputs._prompts import (
 )
 from promptwire.inputs._system import is_array, is_tensor
 from promptwire.inputs._values import check_ids, check_name, check_text, copy_tree
-
-CheckedPrompt: TypeAlias = (
-    TextPrompt
-    | TokensPrompt
-    | EmbedsPrompt
-    | ExplicitEncoderDecoderPrompt
-    | DataPrompt
-    | ChatPrompt
-)
 
 # Each kind by the key that marks it. Text is last, because `prompt` is a label on other kinds.
 _KEYS: dict[str, frozenset[str]] = {
@@ -177,9 +169,7 @@ def _tokens(
     return tokens
 
 
-def _pair(
-    given: Mapping[str, object], path: str, limits: Limits, copy: bool
-) -> ExplicitEncoderDecoderPrompt:
+def _pair(given: Mapping[str, object], path: str, limits: Limits, copy: bool) -> CheckedPair:
     sides: dict[str, Mapping[str, object]] = {}
     for name, side in given.items():
         # Refused before it is read, so that a pair inside itself cannot recurse.
@@ -191,10 +181,11 @@ def _pair(
         sides[name] = checked_prompt(side, join_path(path, name), limits, copy=copy)
     if media := MEDIA_KEYS.intersection(sides.get("decoder_prompt", ())):
         raise InputError(
-            f"{join_path(path, 'decoder_prompt')} has {min(media)}, but media goes in encoder_prompt"
+            f"{join_path(path, 'decoder_prompt')} has {min(media)}, "
+            "but media goes in encoder_prompt"
         )
     check_one_salt(sides, path)
-    return cast(ExplicitEncoderDecoderPrompt, sides)
+    return cast(CheckedPair, sides)
 
 
 def check_one_salt(sides: Mapping[str, Mapping[str, object]], path: str) -> None:

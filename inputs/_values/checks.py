@@ -74,7 +74,7 @@ def check_float(
     except OverflowError:
         number = math.inf
     if not (math.isfinite(number) and low <= number <= high) or (above and number == low):
-        lower = f"{'above' if above else 'join_path least'} {low:g}"
+        lower = f"{'above' if above else 'at least'} {low:g}"
         upper = f"at most {high:g}" if math.isfinite(high) else "finite"
         raise InputError(f"{path} is {number}, but must be {lower} and {upper}")
     return number
