@@ -18,8 +18,7 @@ from promptwire.inputs import ContextLengthError, InputError, SamplingParams, Un
 from promptwire.inputs._values import check_text, suggestion
 
 if TYPE_CHECKING:
-    from promptwire.engine_bridge import Bridge
-    from promptwire.engine_bridge._bridge import Session
+    from promptwire.engine_bridge import Bridge, Session
 
 _HELP = """\
 /image PATH  attach an image to your next message
@@ -70,7 +69,7 @@ class Conversation:
         self, bridge: Bridge, params: SamplingParams, system: str | None, load: str | None
     ) -> None:
         self._params = params
-        self._limit = bridge.preprocessor.model.max_model_len
+        self._limit = bridge.max_model_len
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._new_session = bridge.session
         self._start = bridge.session() if load is None else bridge.load_session(load)

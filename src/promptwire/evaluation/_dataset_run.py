@@ -11,7 +11,6 @@ from promptwire.batch._records import BatchSummary
 from promptwire.batch._runner import Job, run
 from promptwire.batch._worker import BridgeWorker
 from promptwire.engine_bridge import AsyncBridge
-from promptwire.engine_bridge._request import Planner
 from promptwire.evaluation._config import Config
 from promptwire.evaluation._datasets import Dataset
 from promptwire.inputs import InputError
@@ -65,9 +64,7 @@ async def run_dataset(
 
 
 def _fills_context(length: int, bridge: AsyncBridge) -> bool:
-    pipeline = pipeline_of(bridge.preprocessor)
-    context = Planner(pipeline, bridge.capabilities).context_limit
-    return length >= context and not pipeline.model.is_encoder_decoder
+    return length >= bridge.max_model_len and not bridge.preprocessor.model.is_encoder_decoder
 
 
 def forget_dataset(folder: Path, name: str) -> None:

@@ -2,14 +2,12 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from promptwire.engine_bridge import AsyncBridge
-from promptwire.engine_bridge._engines import EngineChoice, check_engine, why_not_vllm
-from promptwire.engine_bridge._engines.shared import EngineSetup
+from promptwire.engine_bridge import AsyncBridge, Engine, EngineSetup, auto_engine
 from promptwire.evaluation._settings import ModelSettings
 from promptwire.inputs import InputError, UnsupportedError
 from promptwire.inputs._values import check_dtype
@@ -22,7 +20,7 @@ _GIVE_A_MODEL = "give the Hugging Face model's name or folder there, or with --m
 class Choices:
     """What the caller gave, which comes before the config."""
 
-    engine: EngineChoice
+    engine: str | Sequence[str] | Engine
     dtype: str
     device: str | None
     engine_options: Mapping[str, Any]
@@ -74,8 +72,10 @@ def open_bridge(
     settings: ModelSettings, choices: Choices, notify: Callable[[str], object]
 ) -> AsyncBridge:
     """A bridge that has not started. What its engine lacks is set aside in `settings`."""
-    engine: Any = check_engine(choices.engine)
-    is_local = isinstance(engine, str)
+    engine: Any = choices.engine
+    # Creating a bridge loads nothing. It refuses an unknown engine before any download.
+    AsyncBridge(settings.model or "", engine=engine)
+    is_local = isinstance(engine, str) and not {":", "@"} & set(engine)
     # A server, or a ready engine, has its dtype and its device already.
     dtype = check_dtype(settings.dtype if is_local and choices.dtype == "auto" else choices.dtype)
     device = choices.device or (settings.device if is_local else None)
@@ -84,8 +84,7 @@ def open_bridge(
     preprocessor = _preprocessor(settings, dtype, notify)
     if engine == "auto":
         setup = EngineSetup(preprocessor=preprocessor, dtype=dtype, device=device)
-        lacks = settings.params.extra_args or why_not_vllm(setup)
-        engine = "transformers" if lacks else "vllm"
+        engine = "transformers" if settings.params.extra_args else auto_engine(setup)
     options = engine_options(settings, engine if is_local else None)
     if "device_map" in options and (device or (options["device_map"] == "auto" and _gpus() < 2)):
         del options["device_map"]

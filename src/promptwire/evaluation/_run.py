@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ from promptwire.batch._locking import try_lock
 from promptwire.batch._records import BatchSummary
 from promptwire.batch._runner import DEFAULT_CONCURRENCY
 from promptwire.batch._worker import BridgeWorker
-from promptwire.engine_bridge._engines import EngineChoice
+from promptwire.engine_bridge import Engine
 from promptwire.evaluation._config import Config, read_config
 from promptwire.evaluation._dataset_run import forget_dataset, reply_length, run_dataset
 from promptwire.evaluation._datasets import find_datasets, read_dataset
@@ -46,7 +46,7 @@ def run_evaluation(
     *,
     model: str | os.PathLike[str] | None = None,
     overrides: Mapping[str, Any] | None = None,
-    engine: EngineChoice = "auto",
+    engine: str | Sequence[str] | Engine = "auto",
     dtype: str = "auto",
     device: str | None = None,
     engine_options: Mapping[str, Any] | None = None,
