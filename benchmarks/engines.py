@@ -101,7 +101,7 @@ def vllm(repeats: int, seed: int) -> Times:
         bridge = AsyncBridge(SMOLLM, engine="vllm", dtype="float32", engine_options=options)
         async with bridge:
             # The bridge's own AsyncLLM, so that both run on one engine with the same settings.
-            llm = bridge._launcher.started.engine.llm
+            llm = bridge._lifecycle.runner.engine.llm
 
             async def one(text: str) -> list[int]:
                 stream = llm.generate(_salted(text), params, uuid.uuid4().hex)

@@ -28,26 +28,40 @@ Feature: TypeAlias = Literal[
     "pin",  # honours EngineRequest.pin
 ]
 
-ENGINE_PARAMETERS = frozenset(
+BRIDGE_PARAMETERS = frozenset(
     {
-        "min_tokens",
-        "temperature",
-        "top_p",
-        "top_k",
-        "min_p",
-        "seed",
-        "repetition_penalty",
-        "presence_penalty",
-        "frequency_penalty",
-        "logit_bias",
-        "bad_words",
-        "logprobs",
-        "prompt_logprobs",
-        "structured_outputs",
-        "lora_adapter",
+        "n",
+        "max_tokens",
+        "stop",
+        "stop_token_ids",
+        "ignore_eos",
+        "include_stop_str_in_output",
+        "skip_special_tokens",
+        "extra_args",
     }
 )
-"""The fields of `SamplingParams` that an engine may declare. The others work on every engine."""
+"""The fields of `SamplingParams` that the bridge handles, and that no engine has to declare."""
+
+ENGINE_PARAMETERS = frozenset(SamplingParams.__dataclass_fields__) - BRIDGE_PARAMETERS
+"""Every other field, a future one included, is refused unless the engine declares it."""
+
+# Never add to this: an engine that relies on the default knows nothing of a later parameter.
+DEFAULT_PARAMETERS = frozenset(
+    {
+        *(
+            "min_tokens",
+            "temperature",
+            "top_p",
+            "top_k",
+            "min_p",
+            "seed",
+            "logit_bias",
+            "bad_words",
+        ),
+        *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+        *("logprobs", "prompt_logprobs", "structured_outputs", "lora_adapter"),
+    }
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,9 +69,12 @@ class Capabilities:
     """What an engine can do. The bridge refuses anything else before it sends a request."""
 
     name: str
+    """What errors call the engine."""
     features: frozenset[Feature] = frozenset()
-    parameters: frozenset[str] = ENGINE_PARAMETERS
-    """The fields of `SamplingParams` that it applies."""
+    """The kinds of input that it takes, and the optional methods that it has."""
+    parameters: frozenset[str] = DEFAULT_PARAMETERS
+    """The fields of `SamplingParams` that it applies. The default is fixed, and holds those of
+    promptwire 0.1; a later field has to be declared."""
     extra_args: frozenset[str] = frozenset()
     """The keys of `SamplingParams.extra_args` that it applies."""
     max_model_len: int | None = None
@@ -67,7 +84,7 @@ class Capabilities:
     processes_media: bool = False
     """It works from `mm_data` and the unexpanded ids, so `mm_kwargs` may be left out."""
     refusals: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
-    """Why it lacks a feature, a parameter or an extra argument, by name. Errors quote this."""
+    """The reason why it lacks a feature, a parameter or an extra argument, by name. Errors quote this."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,6 @@
 
 from promptwire.engine_bridge._bridge.async_bridge import AsyncBridge
 from promptwire.engine_bridge._bridge.blocking import Bridge, Session
-from promptwire.engine_bridge._bridge.options import BridgeOptions, Model
+from promptwire.engine_bridge._bridge.options import BridgeOptions
 
-__all__ = ["AsyncBridge", "Bridge", "BridgeOptions", "Model", "Session"]
+__all__ = ["AsyncBridge", "Bridge", "BridgeOptions", "Session"]

@@ -2,37 +2,50 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Sequence
-from functools import partial
-from typing import Any, Self, Unpack
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from typing import Self, Unpack, cast
 
-from promptwire.engine_bridge._bridge.lifecycle import Launcher
-from promptwire.engine_bridge._bridge.options import BridgeOptions, Model
-from promptwire.engine_bridge._bridge.score_and_embed import embed, read_embed, read_pairs, score
-from promptwire.engine_bridge._protocol import Capabilities
+from promptwire.engine_bridge._bridge.lifecycle import Lifecycle
+from promptwire.engine_bridge._bridge.options import BridgeOptions, Model, Settings
+from promptwire.engine_bridge._protocol import Capabilities, EmbeddingEngine, ScoringEngine
 from promptwire.engine_bridge._request import (
-    Call,
-    CallReader,
-    Chunks,
-    Request,
-    defer_error,
-    with_language,
+    Awaited,
+    PromptOrInputs,
+    Runner,
+    raises_when_awaited,
+    require,
 )
 from promptwire.engine_bridge._results import Delta, Result
 from promptwire.engine_bridge._session import (
     AsyncSession,
-    SessionHost,
+    Chunks,
     Transcript,
     TurnCalls,
     check_session,
     is_chunks,
+    load_transcript,
 )
-from promptwire.inputs import EngineError, ProcessorInputs, SamplingParams, StreamingInput, TokenIds
+from promptwire.inputs import (
+    EngineError,
+    InputError,
+    ProcessorInputs,
+    SamplingParams,
+    StreamingInput,
+    TokenIds,
+    UnsupportedError,
+)
 from promptwire.inputs._system import Tensor
 from promptwire.inputs._system.concurrency import all_or_none, off_loop
-from promptwire.inputs._values import check_bool, check_name, checks_keywords
+from promptwire.inputs._values import (
+    check_bool,
+    check_ids,
+    check_name,
+    check_text,
+    check_vocabulary,
+    checks_keywords,
+    describe,
+)
 from promptwire.preprocess import InputPreprocessor
 from promptwire.preprocess._prepare import Context, Side
 
@@ -44,62 +57,59 @@ _BATCH_IN_FLIGHT = 1024
 class AsyncBridge:
     """Runs prompts on an engine. It starts at `async with` or at first use.
 
-    Each method copies what it is given when it is called, and raises when it is awaited.
+    Each method copies its arguments when it is called, and raises when it is awaited.
 
     Args:
         model: A hub name, a folder, a loaded model, or an `InputPreprocessor`.
-        engine: `"auto"`, `"transformers"`, `"vllm"`, a server's URL, a list of URLs, or an
-            `Engine`, which the bridge then owns and closes.
+        engine: `"auto"`, an engine's name, a server's URL, a list of URLs, or an `Engine`, which
+            the bridge then owns and closes.
         dtype: `"auto"`, `"float32"`, `"float16"` or `"bfloat16"`.
         device: Where the embedded engine runs. By default it takes CUDA, then MPS, then the CPU.
         engine_options: Passed to the engine, which applies each or refuses it by name.
         sampling_params: Used for a call that has none of its own.
         timeout: Seconds that one request may take before it is aborted.
+        **options: Any other option is one of `InputPreprocessor.from_pretrained`.
 
-    Any other option is one of `InputPreprocessor.from_pretrained`.
+    Raises:
+        InputError: An option is unknown or has a wrong value.
     """
 
     def __init__(self, model: Model, **options: Unpack[BridgeOptions]) -> None:
-        self._options = options
-        self._launcher = launcher = Launcher(model, options)
-        self._reader = CallReader(launcher.limits, launcher.sampling_params or SamplingParams())
-        self._host = SessionHost(self._reader, launcher.runtime, launcher.pipeline)
+        self._lifecycle = Lifecycle(Settings(model, options))
+        self._checker = self._lifecycle.checker
 
     @property
     def preprocessor(self) -> InputPreprocessor:
         """The bridge's preprocessor. Before the bridge has started, reading this loads it."""
-        return self._launcher.preprocessor()
-
-    @property
-    def sampling_params(self) -> SamplingParams | None:
-        """The parameters for a call that has none, if the bridge was given any."""
-        return self._launcher.sampling_params
-
-    @property
-    def capabilities(self) -> Capabilities:
-        """What the engine can do with this model."""
-        if self._launcher.started is None:
-            raise EngineError("the bridge has not started; use `async with`, or await start()")
-        return self._launcher.started.capabilities
+        return self._lifecycle.preprocessor()
 
     @property
     def options(self) -> BridgeOptions:
         """A copy of the options that the bridge was given. They may hold a server's key."""
-        return self._options.copy()
+        return self._lifecycle.settings.given.copy()
+
+    @property
+    def sampling_params(self) -> SamplingParams | None:
+        """The parameters for a call that has none, if the bridge was given any."""
+        return self._lifecycle.settings.sampling_params
+
+    @property
+    def capabilities(self) -> Capabilities:
+        """What the engine can do with this model. The bridge must have started."""
+        return self._started().capabilities
 
     @property
     def max_model_len(self) -> int:
         """The most tokens that a prompt and its reply may have together, on this engine."""
-        limit = self.preprocessor.model.max_decoder_len
-        return min(limit, self.capabilities.max_model_len or limit)
+        return self._started().planner.context_limit
 
     async def start(self) -> None:
         """Load the preprocessor and open the engine, unless that is done."""
-        await self._launcher.runtime()
+        await self._lifecycle.start()
 
     async def aclose(self) -> None:
         """Abort the open requests, and shut the engine down."""
-        await self._launcher.aclose()
+        await self._lifecycle.aclose()
 
     async def __aenter__(self) -> Self:
         try:
@@ -112,9 +122,43 @@ class AsyncBridge:
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
 
+    @raises_when_awaited
+    def complete(
+        self,
+        prompt: PromptOrInputs | StreamingInput,
+        params: SamplingParams | None = None,
+        *,
+        max_length: int | None = None,
+        truncate: Side | None = None,
+    ) -> Awaited[Result]:
+        """The whole reply to a prompt.
+
+        Args:
+            prompt: Any prompt, or inputs that a preprocessor has made.
+            params: How to sample. The default is the bridge's `sampling_params`.
+            max_length: The most tokens that the prompt may have.
+            truncate: The side to cut from a prompt that is too long. Without it, such a prompt
+                is refused.
+
+        Raises:
+            InputError: The prompt or a parameter is wrong. A `ContextLengthError` says that the
+                prompt does not fit.
+            UnsupportedError: The engine cannot do what was asked.
+            EngineError: The engine failed, the timeout passed, or the bridge is closed.
+        """
+        call = self._checker.check(prompt, params, max_length, truncate)
+
+        async def run() -> Result:
+            runner = await self._lifecycle.start()
+            [plan] = await runner.preprocess_and_plan(call)
+            stream = await runner.stream(plan)
+            return await runner.result(stream.plan, await stream.read_all())
+
+        return run()
+
     def generate(
         self,
-        prompt: Request | StreamingInput | Chunks,
+        prompt: PromptOrInputs | StreamingInput | Chunks,
         params: SamplingParams | None = None,
         *,
         max_length: int | None = None,
@@ -122,54 +166,88 @@ class AsyncBridge:
     ) -> AsyncGenerator[Delta, None]:
         """Stream the reply to a prompt, or run a session over an iterable of `StreamingInput`.
 
-        Closing the stream, or cancelling its reader, aborts the request.
+        The arguments and errors are those of `complete`. Closing the stream, or cancelling its
+        reader, aborts the request.
         """
+        calls = TurnCalls(self._checker, prompt, params, max_length, truncate)
         if is_chunks(prompt):
-            session = AsyncSession(self._host, Transcript(Context()), pin=False)
-            calls = TurnCalls(self._reader, prompt, params, max_length, truncate)
+            session = AsyncSession(self._lifecycle, Transcript(Context()), pin=False)
             return session._generate(calls, then_close=True)
-        return self._generate(self._copy(prompt, params, max_length, truncate))
 
-    def complete(
-        self,
-        prompt: Request | StreamingInput,
-        params: SamplingParams | None = None,
-        *,
-        max_length: int | None = None,
-        truncate: Side | None = None,
-    ) -> Coroutine[Any, Any, Result]:
-        """The whole reply to a prompt."""
-        return self._complete(self._copy(prompt, params, max_length, truncate))
+        async def run() -> AsyncGenerator[Delta, None]:
+            call = await anext(calls)
+            runner = await self._lifecycle.start()
+            [plan] = await runner.preprocess_and_plan(call)
+            async with await runner.stream(plan) as stream:
+                async for delta in stream:
+                    yield delta
 
+        return run()
+
+    @raises_when_awaited
     def complete_batch(
         self,
-        prompts: Iterable[Request],
+        prompts: Iterable[PromptOrInputs],
         params: SamplingParams | Sequence[SamplingParams | None] | None = None,
         *,
         max_length: int | None = None,
         truncate: Side | None = None,
-    ) -> Coroutine[Any, Any, list[Result]]:
-        """The replies to many prompts, in order. Every one is checked before any is sent."""
-        read = partial(self._reader.read_batch, prompts, params, max_length, truncate)
-        return self._complete_batch(defer_error(read))
+    ) -> Awaited[list[Result]]:
+        """The replies to many prompts, in order.
 
+        The arguments and errors are those of `complete`, and `params` may have an item for each
+        prompt. Every prompt is checked before any is sent, and one failure aborts the rest.
+        """
+        calls = self._checker.check_batch(prompts, params, max_length, truncate)
+        results: dict[int, Result] = {}
+
+        async def run() -> list[Result]:
+            runner = await self._lifecycle.start()
+            plans = enumerate(await runner.preprocess_and_plan(*calls))
+
+            async def take_plans() -> None:
+                for index, plan in plans:
+                    stream = await runner.stream(plan)
+                    results[index] = await runner.result(stream.plan, await stream.read_all())
+
+            await all_or_none(take_plans() for _ in calls[:_BATCH_IN_FLIGHT])
+            return [results[index] for index in range(len(calls))]
+
+        return run()
+
+    @raises_when_awaited
     def preprocess(
-        self, prompt: Request, *, max_length: int | None = None, truncate: Side | None = None
-    ) -> Coroutine[Any, Any, ProcessorInputs]:
+        self, prompt: PromptOrInputs, *, max_length: int | None = None, truncate: Side | None = None
+    ) -> Awaited[ProcessorInputs]:
         """What `bridge.preprocessor.preprocess` gives, without blocking the event loop."""
-        return self._preprocess(self._copy(prompt, None, max_length, truncate))
+        checked = self._checker.check(prompt, None, max_length, truncate).prompt
 
+        def run() -> ProcessorInputs:
+            pipeline = self._lifecycle.pipeline()
+            return pipeline.prepare(checked, max_length=max_length, truncate=truncate).inputs
+
+        return off_loop(run)
+
+    @raises_when_awaited
     def check(
         self,
-        prompt: Request,
+        prompt: PromptOrInputs,
         params: SamplingParams | None = None,
         *,
         max_length: int | None = None,
         truncate: Side | None = None,
-    ) -> Coroutine[Any, Any, ProcessorInputs]:
-        """Make the checks that `complete` makes, send nothing, and give the engine's inputs."""
-        return self._check(self._copy(prompt, params, max_length, truncate))
+    ) -> Awaited[ProcessorInputs]:
+        """Make the checks that `complete` makes, send nothing, and return the engine's inputs."""
+        call = self._checker.check(prompt, params, max_length, truncate)
 
+        async def run() -> ProcessorInputs:
+            runner = await self._lifecycle.start()
+            [plan] = await runner.preprocess_and_plan(call)
+            return plan.inputs
+
+        return run()
+
+    @raises_when_awaited
     def score(
         self,
         query: str,
@@ -177,18 +255,73 @@ class AsyncBridge:
         *,
         max_length: int | None = None,
         truncate: Side | None = None,
-    ) -> Coroutine[Any, Any, list[float]]:
-        """A cross encoder's raw logit for the query with each document."""
-        read = defer_error(partial(read_pairs, query, documents, max_length, truncate))
-        return score(self._launcher, read)
+    ) -> Awaited[list[float]]:
+        """A cross encoder's raw logit for the query with each document.
 
-    def embed(self, ids_or_text: str | TokenIds) -> Coroutine[Any, Any, Tensor]:
-        """The model's input embeddings, `(length, hidden size)`, to use as `prompt_embeds`."""
-        read = defer_error(partial(read_embed, ids_or_text, self._reader.limits))
-        return embed(self._launcher, read)
+        `max_length` and `truncate` apply to each pair.
+
+        Raises:
+            InputError: An argument is no text, or a pair is too long.
+            UnsupportedError: The model is no cross encoder, or the engine cannot score.
+        """
+        if isinstance(documents, str | bytes | Mapping) or not isinstance(documents, Iterable):
+            raise InputError(f"documents must be a list of strings, not {describe(documents)}")
+        copied = list(documents)
+
+        async def run() -> list[float]:
+            runner = await self._lifecycle.start()
+            model = runner.pipeline.model
+            if model.task != "score":
+                raise UnsupportedError(
+                    f"{model.name or 'this model'} is no cross encoder, so it cannot score"
+                )
+            require(runner.capabilities, "score")
+            pair = self.preprocessor.preprocess_pairs
+            pairs = await off_loop(pair, query, copied, max_length=max_length, truncate=truncate)
+            engine = cast(ScoringEngine, runner.engine)
+            return await runner.call_engine(engine.score, pairs) if pairs else []
+
+        return run()
+
+    @raises_when_awaited
+    def embed(self, ids_or_text: str | TokenIds) -> Awaited[Tensor]:
+        """The model's input embeddings, `(length, hidden size)`, to use as `prompt_embeds`.
+
+        Raises:
+            InputError: There are no ids, or one is outside the vocabulary.
+            UnsupportedError: The engine cannot embed.
+        """
+        given: str | list[int]
+        if isinstance(ids_or_text, str):
+            given = check_text(ids_or_text, "the text to embed", self._checker.limits)
+        else:
+            given = check_ids(ids_or_text, "ids", self._checker.limits)
+
+        async def run() -> Tensor:
+            runner = await self._lifecycle.start()
+            require(runner.capabilities, "embed")
+            ids = (
+                await off_loop(self.preprocessor.token_ids, given)
+                if isinstance(given, str)
+                else given
+            )
+            if not ids:
+                raise InputError("ids is empty; there is nothing to embed")
+            check_vocabulary(ids, "ids", runner.pipeline.model.vocab_size)
+            return await runner.call_engine(cast(EmbeddingEngine, runner.engine).embed, ids)
+
+        return run()
 
     def session(self, cache_salt: str | None = None, *, pin: bool = False) -> AsyncSession:
-        """A new session. With `pin`, the engine keeps its KV cache between turns for certain."""
+        """A new session.
+
+        Args:
+            cache_salt: Keeps the session's caches apart from those of every other salt.
+            pin: Have the engine keep the session's KV cache between turns.
+
+        Raises:
+            UnsupportedError: The model has an encoder, or the engine cannot pin.
+        """
         if cache_salt is not None:
             cache_salt = check_name(cache_salt, "cache_salt")
         return self._session(Transcript(Context(cache_salt=cache_salt)), pin)
@@ -196,67 +329,24 @@ class AsyncBridge:
     async def load_session(
         self, path: str | os.PathLike[str], *, pin: bool = False
     ) -> AsyncSession:
-        """Go on with a session that `session.save` wrote, on any engine with its tokenizer."""
-        from promptwire.engine_bridge._session import load_transcript
+        """Continue a session that `session.save` wrote, on any engine with its tokenizer.
 
-        runtime = await self._launcher.runtime()
-        check_session(runtime, pin=pin)
-        transcript = await asyncio.to_thread(
-            load_transcript,
-            path,
-            runtime.pipeline,
-            self._reader.limits,
-            with_tensors=runtime.with_tensors,
-        )
+        Raises:
+            InputError: The file is no saved session, or was saved with another tokenizer.
+        """
+        runner = await self._lifecycle.start()
+        check_session(runner, pin=pin)
+        with_tensors = runner.planner.with_tensors
+        transcript = await off_loop(load_transcript, path, runner.pipeline, with_tensors)
         return self._session(transcript, pin)
 
     def _session(self, transcript: Transcript, pin: bool) -> AsyncSession:
         check_bool(pin, "pin")
-        if self._launcher.started is not None:
-            check_session(self._launcher.started, pin=pin)
-        return AsyncSession(self._host, transcript, pin=pin)
+        if self._lifecycle.runner is not None:
+            check_session(self._lifecycle.runner, pin=pin)
+        return AsyncSession(self._lifecycle, transcript, pin=pin)
 
-    def _copy(
-        self, prompt: object, params: object, max_length: int | None, truncate: Side | None
-    ) -> Callable[[], Call]:
-        return defer_error(partial(self._reader.read, prompt, params, max_length, truncate))
-
-    async def _generate(self, read: Callable[[], Call]) -> AsyncGenerator[Delta, None]:
-        call = read()
-        runtime = await self._launcher.runtime()
-        plan = await runtime.prepare(partial(runtime.plan, call))
-        async with runtime.stream(await with_language(runtime, plan)) as stream:
-            async for delta in stream:
-                yield delta
-
-    async def _complete(self, read: Callable[[], Call]) -> Result:
-        call = read()
-        runtime = await self._launcher.runtime()
-        return await runtime.complete(await runtime.prepare(partial(runtime.plan, call)))
-
-    async def _complete_batch(self, read: Callable[[], list[Call]]) -> list[Result]:
-        calls = read()
-        runtime = await self._launcher.runtime()
-        plans = enumerate(await runtime.prepare(lambda: [runtime.plan(call) for call in calls]))
-        results: dict[int, Result] = {}
-
-        async def work() -> None:
-            for index, plan in plans:
-                results[index] = await runtime.complete(plan)
-
-        await all_or_none(work() for _ in calls[:_BATCH_IN_FLIGHT])
-        return [results[index] for index in range(len(calls))]
-
-    async def _preprocess(self, read: Callable[[], Call]) -> ProcessorInputs:
-        call = read()
-        prepared = await off_loop(
-            lambda: self._launcher.pipeline().prepare(
-                call.prompt, max_length=call.max_length, truncate=call.truncate
-            )
-        )
-        return prepared.inputs
-
-    async def _check(self, read: Callable[[], Call]) -> ProcessorInputs:
-        call = read()
-        runtime = await self._launcher.runtime()
-        return (await runtime.prepare(partial(runtime.plan, call))).inputs
+    def _started(self) -> Runner:
+        if self._lifecycle.runner is None:
+            raise EngineError("the bridge has not started; use `async with`, or await start()")
+        return self._lifecycle.runner

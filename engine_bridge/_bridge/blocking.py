@@ -1,36 +1,75 @@
-"""`Bridge` and `Session`: the async classes, run on a loop of their own."""
+"""`Bridge` and `Session`: the async classes, run on an event loop in a thread of their own."""
 
 from __future__ import annotations
 
+import functools
 import os
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterable, Coroutine, Generator, Iterable, Sequence
-from typing import Self, TypeGuard, TypeVar, Unpack
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Sequence
+from typing import Concatenate, Generic, ParamSpec, Self, TypeGuard, TypeVar, Unpack
 
 from promptwire.engine_bridge._bridge.async_bridge import AsyncBridge
 from promptwire.engine_bridge._bridge.options import BridgeOptions, Model
 from promptwire.engine_bridge._protocol import Capabilities
-from promptwire.engine_bridge._request import Chunks, Request
-from promptwire.engine_bridge._results import Delta, Result
-from promptwire.engine_bridge._session import AsyncSession, Turn, check_chunk, is_chunks
-from promptwire.inputs import (
-    DecoderOnlyInputs,
-    ProcessorInputs,
-    SamplingParams,
-    StreamingInput,
-    TokenIds,
+from promptwire.engine_bridge._request import Awaited, PromptOrInputs
+from promptwire.engine_bridge._results import Delta
+from promptwire.engine_bridge._session import (
+    AsyncSession,
+    Chunks,
+    SessionRecord,
+    check_chunk,
+    is_chunks,
 )
-from promptwire.inputs._system import Tensor
+from promptwire.inputs import ProcessorInputs, SamplingParams, StreamingInput
 from promptwire.inputs._system.concurrency import LoopThread
 from promptwire.inputs._values import checks_keywords
 from promptwire.preprocess import InputPreprocessor
 from promptwire.preprocess._prepare import Side
 
+_A = TypeVar("_A")
+_P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
+class _Wrapper(Generic[_A]):
+    """An async object, and the event loop that runs it."""
+
+    _async: _A
+    _loop: LoopThread
+
+
+def _blocking(
+    method: Callable[Concatenate[_A, _P], Awaited[_T]],
+) -> Callable[Concatenate[_Wrapper[_A], _P], _T]:
+    """A method with the same arguments and docstring, which waits for the async one."""
+
+    @functools.wraps(method)
+    def wait(self: _Wrapper[_A], /, *arguments: _P.args, **keywords: _P.kwargs) -> _T:
+        return self._loop.run(method(self._async, *arguments, **keywords))
+
+    return wait
+
+
+class _AsyncAccess(_Wrapper[AsyncBridge]):
+    """What `Bridge` has beyond the methods of `AsyncBridge`: a way to run async code on it."""
+
+    @property
+    def async_bridge(self) -> AsyncBridge:
+        """The `AsyncBridge` inside. Its coroutines must go through `run` or `iterate`."""
+        return self._async
+
+    def run(self, coroutine: Awaited[_T]) -> _T:
+        """Run a coroutine on the bridge's event loop, and wait for it. Ctrl-C cancels it."""
+        return self._loop.run(coroutine)
+
+    def iterate(self, items: AsyncGenerator[_T, None]) -> Generator[_T, None, None]:
+        """Read an async generator on the bridge's event loop. Closing the result closes it."""
+        # This frame's `self` keeps the bridge open in `for delta in Bridge(...).generate(...)`.
+        yield from self._loop.iterate(items)
+
+
 @checks_keywords
-class Bridge:
+class Bridge(_AsyncAccess):
     """`AsyncBridge`, blocking: the same options and methods. It starts when it is made.
 
     It works inside a notebook's running loop, and several threads may share one.
@@ -39,7 +78,7 @@ class Bridge:
     def __init__(self, model: Model, **options: Unpack[BridgeOptions]) -> None:
         self._async = AsyncBridge(model, **options)
         self._loop = LoopThread()
-        # This also runs at exit, and when the bridge is dropped unclosed.
+        # This also runs at exit, and when the bridge is garbage collected unclosed.
         self._close = weakref.finalize(self, self._loop.close, self._async.aclose)
         try:
             self.start()
@@ -47,9 +86,20 @@ class Bridge:
             self.close()
             raise
 
+    start = _blocking(AsyncBridge.start)
+    complete = _blocking(AsyncBridge.complete)
+    complete_batch = _blocking(AsyncBridge.complete_batch)
+    check = _blocking(AsyncBridge.check)
+    score = _blocking(AsyncBridge.score)
+    embed = _blocking(AsyncBridge.embed)
+
     @property
     def preprocessor(self) -> InputPreprocessor:
         return self._async.preprocessor
+
+    @property
+    def options(self) -> BridgeOptions:
+        return self._async.options
 
     @property
     def sampling_params(self) -> SamplingParams | None:
@@ -60,29 +110,8 @@ class Bridge:
         return self._async.capabilities
 
     @property
-    def options(self) -> BridgeOptions:
-        return self._async.options
-
-    @property
     def max_model_len(self) -> int:
         return self._async.max_model_len
-
-    @property
-    def async_bridge(self) -> AsyncBridge:
-        """The `AsyncBridge` inside. Its coroutines must go through `run` or `iterate`."""
-        return self._async
-
-    def run(self, coroutine: Coroutine[object, None, _T]) -> _T:
-        """Run a coroutine on the bridge's event loop and wait for it. Ctrl-C cancels it."""
-        return self._loop.run(coroutine)
-
-    def iterate(self, items: AsyncGenerator[_T, None]) -> Generator[_T, None, None]:
-        """Read an async generator on the bridge's event loop. Closing the result closes it."""
-        # This frame's `self` keeps the bridge open in `for delta in Bridge(...).generate(...)`.
-        yield from self._loop.iterate(items)
-
-    def start(self) -> None:
-        self._loop.run(self._async.start())
 
     def close(self) -> None:
         """Abort the open requests, and shut the engine down."""
@@ -96,104 +125,46 @@ class Bridge:
 
     def generate(
         self,
-        prompt: Request | StreamingInput | Chunks,
+        prompt: PromptOrInputs | StreamingInput | Chunks,
         params: SamplingParams | None = None,
         *,
         max_length: int | None = None,
         truncate: Side | None = None,
     ) -> Generator[Delta, None, None]:
         """Stream the reply to a prompt, or run a session over an iterable of `StreamingInput`."""
-        if _is_lazy(prompt):
+        if _runs_callers_code(prompt):
             return self.session().generate(prompt, params, max_length=max_length, truncate=truncate)
         deltas = self._async.generate(prompt, params, max_length=max_length, truncate=truncate)
-        return self._holding(self._loop.iterate(deltas))
-
-    def complete(
-        self,
-        prompt: Request | StreamingInput,
-        params: SamplingParams | None = None,
-        *,
-        max_length: int | None = None,
-        truncate: Side | None = None,
-    ) -> Result:
-        """The whole reply to a prompt."""
-        return self._loop.run(
-            self._async.complete(prompt, params, max_length=max_length, truncate=truncate)
-        )
-
-    def complete_batch(
-        self,
-        prompts: Iterable[Request],
-        params: SamplingParams | Sequence[SamplingParams | None] | None = None,
-        *,
-        max_length: int | None = None,
-        truncate: Side | None = None,
-    ) -> list[Result]:
-        """The replies to many prompts, in order. Every one is checked before any is sent."""
-        return self._loop.run(
-            self._async.complete_batch(prompts, params, max_length=max_length, truncate=truncate)
-        )
+        return self.iterate(deltas)
 
     def preprocess(
-        self, prompt: Request, *, max_length: int | None = None, truncate: Side | None = None
+        self, prompt: PromptOrInputs, *, max_length: int | None = None, truncate: Side | None = None
     ) -> ProcessorInputs:
         """What `bridge.preprocessor.preprocess` gives."""
         return self.preprocessor.preprocess(prompt, max_length=max_length, truncate=truncate)
 
-    def check(
-        self,
-        prompt: Request,
-        params: SamplingParams | None = None,
-        *,
-        max_length: int | None = None,
-        truncate: Side | None = None,
-    ) -> ProcessorInputs:
-        """Make the checks that `complete` makes, send nothing, and give the engine's inputs."""
-        return self._loop.run(
-            self._async.check(prompt, params, max_length=max_length, truncate=truncate)
-        )
-
-    def score(
-        self,
-        query: str,
-        documents: Iterable[str],
-        *,
-        max_length: int | None = None,
-        truncate: Side | None = None,
-    ) -> list[float]:
-        """A cross encoder's raw logit for the query with each document."""
-        return self._loop.run(
-            self._async.score(query, documents, max_length=max_length, truncate=truncate)
-        )
-
-    def embed(self, ids_or_text: str | TokenIds) -> Tensor:
-        """The model's input embeddings, `(length, hidden size)`, to use as `prompt_embeds`."""
-        return self._loop.run(self._async.embed(ids_or_text))
-
     def session(self, cache_salt: str | None = None, *, pin: bool = False) -> Session:
-        """A new session. With `pin`, the engine keeps its KV cache between turns for certain."""
+        """A new session; see `AsyncBridge.session`."""
         return Session(self, self._async.session(cache_salt, pin=pin))
 
     def load_session(self, path: str | os.PathLike[str], *, pin: bool = False) -> Session:
-        """Go on with a session that `session.save` wrote, on any engine with its tokenizer."""
-        return Session(self, self._loop.run(self._async.load_session(path, pin=pin)))
-
-    def _holding(self, deltas: Generator[Delta, None, None]) -> Generator[Delta, None, None]:
-        # The frame's `self` keeps the bridge open in `for delta in Bridge(...).generate(...)`.
-        yield from deltas
+        """Continue a session that `session.save` wrote; see `AsyncBridge.load_session`."""
+        return Session(self, self.run(self._async.load_session(path, pin=pin)))
 
 
 @checks_keywords
-class Session:
+class Session(SessionRecord, _Wrapper[AsyncSession]):
     """`AsyncSession`, blocking. Get one from `Bridge.session()`."""
 
     def __init__(self, bridge: Bridge, session: AsyncSession) -> None:
-        self._bridge = bridge
-        self._async = session
+        self._bridge, self._loop = bridge, bridge._loop
+        self._async, self._state = session, session._state
+
+    complete = _blocking(AsyncSession.complete)
 
     def generate(
         self,
-        prompt: Request | StreamingInput | Chunks,
+        prompt: PromptOrInputs | StreamingInput | Chunks,
         params: SamplingParams | None = None,
         *,
         max_length: int | None = None,
@@ -201,12 +172,14 @@ class Session:
     ) -> Generator[Delta, None, None]:
         """Stream one turn, or a turn for each `StreamingInput` of an iterable."""
 
-        def stream(source: Request | StreamingInput | Chunks) -> Generator[Delta, None, None]:
+        def stream(
+            source: PromptOrInputs | StreamingInput | Chunks,
+        ) -> Generator[Delta, None, None]:
             deltas = self._async.generate(source, params, max_length=max_length, truncate=truncate)
-            return self._bridge._holding(self._bridge._loop.iterate(deltas))
+            return self._bridge.iterate(deltas)
 
         def pull(chunks: Iterable[object]) -> Generator[Delta, None, None]:
-            # On the caller's thread, where a generator may wait for input or call the bridge.
+            # This runs on the caller's thread, where a generator may block or call the bridge.
             iterator = iter(chunks)
             try:
                 for index, chunk in enumerate(iterator):
@@ -215,55 +188,16 @@ class Session:
                 if hasattr(iterator, "close"):
                     iterator.close()
 
-        return pull(prompt) if _is_lazy(prompt) else stream(prompt)
-
-    def complete(
-        self,
-        prompt: Request | StreamingInput,
-        params: SamplingParams | None = None,
-        *,
-        max_length: int | None = None,
-        truncate: Side | None = None,
-    ) -> Result:
-        """Run one turn, and give its whole reply."""
-        return self._bridge._loop.run(
-            self._async.complete(prompt, params, max_length=max_length, truncate=truncate)
-        )
-
-    @property
-    def inputs(self) -> DecoderOnlyInputs | None:
-        return self._async.inputs
-
-    @property
-    def token_ids(self) -> list[int]:
-        return self._async.token_ids
-
-    @property
-    def sampled_mask(self) -> list[bool]:
-        return self._async.sampled_mask
-
-    @property
-    def logprobs(self) -> list[float]:
-        return self._async.logprobs
-
-    @property
-    def turns(self) -> list[Turn]:
-        return self._async.turns
-
-    @property
-    def matches_template(self) -> bool:
-        return self._async.matches_template
+        return pull(prompt) if _runs_callers_code(prompt) else stream(prompt)
 
     def fork(self) -> Session:
+        """A branch of this session; see `AsyncSession.fork`."""
         return Session(self._bridge, self._async.fork())
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        self._async.save(path)
 
     def close(self) -> None:
         """Abort an open turn, and free what the engine keeps. The session's record stays."""
         if self._bridge._close.alive:
-            self._bridge._loop.run(self._async.aclose())
+            self._loop.run(self._async.aclose())
 
     def __enter__(self) -> Self:
         return self
@@ -272,6 +206,6 @@ class Session:
         self.close()
 
 
-def _is_lazy(value: object) -> TypeGuard[Iterable[StreamingInput]]:
-    """Whether pulling a chunk from a value runs the caller's blocking code."""
+def _runs_callers_code(value: object) -> TypeGuard[Iterable[StreamingInput]]:
+    """Whether taking the next chunk from a value runs blocking code of the caller's."""
     return is_chunks(value) and not isinstance(value, Sequence | AsyncIterable)

@@ -2,70 +2,46 @@
 
 import asyncio
 import threading
-from typing import Any, cast
 
-from promptwire.engine_bridge._bridge.options import BridgeOptions, Model, PreprocessorOptions
-from promptwire.engine_bridge._engines import check_engine, open_engine
+from promptwire.engine_bridge._bridge.options import Settings
+from promptwire.engine_bridge._engines import open_engine
 from promptwire.engine_bridge._engines.shared import EngineSetup
 from promptwire.engine_bridge._protocol import Engine
-from promptwire.engine_bridge._request import CLOSED, Runtime
-from promptwire.inputs import DEFAULT_LIMITS, EngineError, InputError, Limits, SamplingParams
-from promptwire.inputs._values import check_dtype, check_float, check_keys, check_mapping, describe
+from promptwire.engine_bridge._request import CallChecker, Runner
+from promptwire.inputs import EngineError, SamplingParams
+from promptwire.inputs._system.concurrency import CLOSED
 from promptwire.preprocess import InputPreprocessor, pipeline_of
 from promptwire.preprocess._prepare import Pipeline
 
 
-class Launcher:
-    """Checks a bridge's options at once, and loads nothing until it is asked to."""
+class Lifecycle:
+    """A bridge's state: not started, starting, started or closed. It loads nothing until asked."""
 
-    def __init__(self, model: Model, options: BridgeOptions) -> None:
-        check_keys(options, BridgeOptions.__annotations__, noun="option")
-        self._model = model
-        self._choice = check_engine(options.get("engine", "auto"))
-        self._dtype = check_dtype(options.get("dtype") or "auto")
-        device = options.get("device")
-        self._device = None if device is None else str(device)
-        self._engine_options = dict(
-            check_mapping(options.get("engine_options") or {}, "engine_options")
-        )
-        timeout = options.get("timeout")
-        self._timeout = None if timeout is None else check_float(timeout, "timeout", 0, above=True)
-        self._preprocessor_options: dict[str, Any] = {
-            key: value
-            for key, value in options.items()
-            if key in PreprocessorOptions.__annotations__ and value is not None
-        }
-        self.sampling_params = options.get("sampling_params")
-        if not isinstance(self.sampling_params, SamplingParams | None):
-            raise InputError(
-                f"sampling_params must be a SamplingParams, not {describe(self.sampling_params)}"
-            )
-        self._preprocessor = model if isinstance(model, InputPreprocessor) else None
-        self.limits = self._limits()
-        self._refuse_unusable_options()
-
-        self.started: Runtime | None = None
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.checker = CallChecker(settings.limits, settings.sampling_params or SamplingParams())
+        self.runner: Runner | None = None
+        """Set once the bridge has started."""
+        self._preprocessor: InputPreprocessor | None = None
         self._loading = threading.Lock()
-        self._starting: asyncio.Task[Runtime] | None = None
+        self._starting: asyncio.Task[Runner] | None = None
         self._closing: asyncio.Task[None] | None = None
 
     def preprocessor(self) -> InputPreprocessor:
+        """The preprocessor. The first call loads it, and blocks."""
         with self._loading:
             if self._preprocessor is None:
-                self._preprocessor = InputPreprocessor.from_pretrained(
-                    cast(Any, self._model),
-                    dtype=None if self._dtype == "auto" else self._dtype,
-                    **self._preprocessor_options,
-                )
+                self._preprocessor = self.settings.load_preprocessor()
             return self._preprocessor
 
     def pipeline(self) -> Pipeline:
         return pipeline_of(self.preprocessor())
 
-    async def runtime(self) -> Runtime:
+    async def start(self) -> Runner:
+        """The runner, once the engine is open. A start that failed is tried again."""
         if self._closing is not None:
             raise EngineError(CLOSED)
-        if self._starting is None or (self._starting.done() and self.started is None):
+        if self._starting is None or (self._starting.done() and self.runner is None):
             self._starting = asyncio.create_task(self._start())
         starting = self._starting
         if starting.get_loop() is not asyncio.get_running_loop():
@@ -86,42 +62,25 @@ class Launcher:
         if not self._closing.done():
             await asyncio.shield(self._closing)
 
-    async def _start(self) -> Runtime:
+    async def _start(self) -> Runner:
+        settings = self.settings
         preprocessor = await asyncio.to_thread(self.preprocessor)
         setup = EngineSetup(
             preprocessor=preprocessor,
             loaded_model=pipeline_of(preprocessor).loaded_model,
-            dtype=self._dtype,
-            device=self._device,
-            options=self._engine_options,
+            dtype=settings.dtype,
+            device=settings.device,
+            options=settings.engine_options,
         )
-        engine = await open_engine(self._choice, setup)
-        self.started = Runtime(pipeline_of(preprocessor), engine, self._timeout)
-        return self.started
+        engine = await open_engine(settings.engine, setup)
+        self.runner = Runner(pipeline_of(preprocessor), engine, settings.timeout)
+        return self.runner
 
     async def _close(self) -> None:
         if self._starting is not None and not self._starting.done():
             self._starting.cancel()
             await asyncio.wait([self._starting])
-        if self.started is not None:
-            await self.started.aclose()
-        elif isinstance(self._choice, Engine):
-            await self._choice.aclose()
-
-    def _limits(self) -> Limits:
-        if self._preprocessor is not None:
-            return self._preprocessor.limits
-        limits = self._preprocessor_options.get("limits", DEFAULT_LIMITS)
-        if not isinstance(limits, Limits):
-            raise InputError(f"limits must be a Limits, not {describe(limits)}")
-        return limits
-
-    def _refuse_unusable_options(self) -> None:
-        if self._preprocessor is not None and self._preprocessor_options:
-            raise InputError(
-                f"{min(self._preprocessor_options)} cannot go with a ready preprocessor; "
-                "give it to InputPreprocessor.from_pretrained"
-            )
-        if isinstance(self._choice, Engine) and (self._engine_options or self._device):
-            name = "engine_options" if self._engine_options else "device"
-            raise InputError(f"{name} cannot go with a ready engine; give it to the engine")
+        if self.runner is not None:
+            await self.runner.aclose()
+        elif isinstance(self.settings.engine, Engine):
+            await self.settings.engine.aclose()

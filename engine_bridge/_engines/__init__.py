@@ -5,7 +5,6 @@ from promptwire.engine_bridge._engines.registry import (
     auto_engine,
     check_engine,
     open_engine,
-    why_not_vllm,
 )
 
-__all__ = ["EngineChoice", "auto_engine", "check_engine", "open_engine", "why_not_vllm"]
+__all__ = ["EngineChoice", "auto_engine", "check_engine", "open_engine"]

@@ -1,32 +1,29 @@
 """One request: check, preprocess, plan, stream, result."""
 
-from promptwire.engine_bridge._request.arguments import (
+from promptwire.engine_bridge._request.call import (
+    Awaited,
     Call,
-    CallReader,
-    Chunks,
-    Request,
-    defer_error,
+    CallChecker,
+    PromptOrInputs,
+    raises_when_awaited,
 )
 from promptwire.engine_bridge._request.capability_check import require
-from promptwire.engine_bridge._request.language_detection import with_language
-from promptwire.engine_bridge._request.plan import Plan, Planner, new_id
-from promptwire.engine_bridge._request.reply import join_deltas
-from promptwire.engine_bridge._request.runner import CLOSED, Runtime
+from promptwire.engine_bridge._request.plan import Plan, new_id, params_for
+from promptwire.engine_bridge._request.result import join_deltas
+from promptwire.engine_bridge._request.runner import Runner
 from promptwire.engine_bridge._request.stream import Stream
 
 __all__ = [
-    "CLOSED",
+    "Awaited",
     "Call",
-    "CallReader",
-    "Chunks",
+    "CallChecker",
     "Plan",
-    "Planner",
-    "Request",
-    "Runtime",
+    "PromptOrInputs",
+    "Runner",
     "Stream",
-    "defer_error",
     "join_deltas",
     "new_id",
+    "params_for",
+    "raises_when_awaited",
     "require",
-    "with_language",
 ]

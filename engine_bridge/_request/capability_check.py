@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from promptwire.engine_bridge._protocol import ENGINE_PARAMETERS, Capabilities, Feature
+from promptwire.engine_bridge._protocol import BRIDGE_PARAMETERS, Capabilities, Feature
 from promptwire.inputs import (
     ProcessorInputs,
     SamplingParams,
@@ -50,7 +50,7 @@ def check_support(
     for feature in _features(inputs, params):
         require(capabilities, feature)
     if refused := sorted(
-        (ENGINE_PARAMETERS - capabilities.parameters).intersection(changed_fields(params))
+        changed_fields(params).keys() - BRIDGE_PARAMETERS - capabilities.parameters
     ):
         raise _refusal(capabilities, refused[0], f"apply {', '.join(refused)}")
     for key in params.extra_args:

@@ -1,35 +1,43 @@
-"""Whisper's language, which transformers too finds with one decoder step before it transcribes."""
+"""Detects the language of Whisper's audio with one decoder step, as transformers does."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
 
-from promptwire.engine_bridge._request.plan import Plan
-from promptwire.inputs import EngineError, SamplingParams
+from promptwire.engine_bridge._request.plan import Plan, Planner
+from promptwire.inputs import EngineError, SamplingParams, decoder_side, ids_of
+from promptwire.preprocess._prepare import Pipeline
 
-if TYPE_CHECKING:
-    from promptwire.engine_bridge._request.runner import Runtime
-
-# The same bias on every language leaves their order, and puts them above all other ids.
+# The same bias on every language keeps their order, and puts them above all other ids.
 _BIAS = 100.0
 
 
-async def with_language(runtime: "Runtime", plan: Plan) -> Plan:
-    """The plan, with the language and task tags if its decoder prompt stops before them."""
-    inputs, pipeline = plan.inputs, runtime.pipeline
-    if "decoder" not in inputs or not plan.requests or not pipeline.may_take_media:
-        return plan
-    ids = inputs["decoder"]["prompt_token_ids"]
-    tags = pipeline.media.language_tags(ids)
-    if not tags:
-        return plan
+class LanguageDetection:
+    """The extra request for a decoder prompt that stops before its language and task tags."""
 
-    def starting_from(start: list[int]) -> Any:
-        return {**inputs, "decoder": {**inputs["decoder"], "prompt_token_ids": start}}
+    def __init__(self, pipeline: Pipeline, planner: Planner, plan: Plan) -> None:
+        self._planner, self._plan = planner, plan
+        self._start = ids_of(decoder_side(plan.inputs))
+        applies = "decoder" in plan.inputs and plan.requests and pipeline.may_take_media
+        self.tags: Mapping[int, list[int]] = (
+            pipeline.media.language_tags(self._start) or {} if applies else {}
+        )
+        """The tags to add for each language's id. It is empty if there is nothing to detect."""
 
-    params = SamplingParams(temperature=0, max_tokens=1, logit_bias=dict.fromkeys(tags, _BIAS))
-    trial = runtime.planner.plan(plan.prepared, starting_from(ids[-1:]), params)
-    async with runtime.stream(trial) as stream:
-        heard = [token async for delta in stream for token in delta.token_ids]
-    found = next((tags[token] for token in heard if token in tags), None)
-    if found is None:
-        raise EngineError("the engine named no language; give one in the decoder prompt")
-    return runtime.planner.plan(plan.prepared, starting_from(ids + found), plan.params)
+    def probe(self) -> Plan:
+        """The request whose one sampled id is the language."""
+        bias = dict.fromkeys(self.tags, _BIAS)
+        params = SamplingParams(temperature=0, max_tokens=1, logit_bias=bias)
+        return self._starting_from(self._start[-1:], params)
+
+    def completed(self, sampled: Sequence[int]) -> Plan:
+        """The caller's request, with the tags of the language that the probe sampled."""
+        tags = next((self.tags[token] for token in sampled if token in self.tags), None)
+        if tags is None:
+            raise EngineError("the engine named no language; give one in the decoder prompt")
+        return self._starting_from(self._start + tags, self._plan.params)
+
+    def _starting_from(self, ids: list[int], params: SamplingParams) -> Plan:
+        inputs = self._plan.inputs.copy()
+        assert "decoder" in inputs
+        inputs["decoder"] = inputs["decoder"].copy()
+        inputs["decoder"]["prompt_token_ids"] = ids
+        return self._planner.plan(self._plan.prepared, inputs, params)

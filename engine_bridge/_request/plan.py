@@ -1,4 +1,4 @@
-"""From inputs and the caller's parameters to the requests that an engine gets."""
+"""Turns a checked call into the requests that an engine gets."""
 
 import itertools
 import uuid
@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from promptwire.engine_bridge._protocol import Capabilities, EngineRequest
+from promptwire.engine_bridge._request.call import Call
 from promptwire.engine_bridge._request.capability_check import check_support
 from promptwire.inputs import (
     ContextLengthError,
     InputError,
     ProcessorInputs,
     SamplingParams,
+    UnsupportedError,
     decoder_side,
     ids_of,
 )
@@ -43,8 +45,14 @@ class Plan:
     """A chat's tools, which tell how to read the tool calls in its reply."""
 
 
+def params_for(prepared: Prepared, call: Call) -> SamplingParams:
+    """The call's parameters, with any that a data prompt's own data sets."""
+    plugin = prepared.plugin
+    return call.params if plugin is None else plugin.sampling_params(call.params)
+
+
 class Planner:
-    """Makes every check that needs both the model and the engine."""
+    """Makes every check that needs both the model and the engine. Its methods block."""
 
     def __init__(self, pipeline: Pipeline, capabilities: Capabilities) -> None:
         self._pipeline = pipeline
@@ -53,6 +61,33 @@ class Planner:
         self.context_limit = min(
             model.max_decoder_len, capabilities.max_model_len or model.max_decoder_len
         )
+        self.with_tensors = not capabilities.processes_media
+        """Whether the engine needs the media's tensors."""
+
+    def plan_calls(self, calls: Sequence[Call]) -> list[Plan]:
+        """Preprocess and plan each call. If one is refused, no uuid stays bound to its item."""
+        with self._pipeline.rollback_on_error():
+            return [self._plan_call(call) for call in calls]
+
+    def _plan_call(self, call: Call) -> Plan:
+        self.check_generates()
+        max_length = call.max_length
+        if max_length is None and call.truncate:
+            max_length = self.truncation_limit(call.params)
+        prepared = self._pipeline.prepare(
+            call.prompt,
+            path=call.path,
+            max_length=max_length,
+            truncate=call.truncate,
+            with_tensors=self.with_tensors,
+        )
+        return self.plan(prepared, prepared.inputs, params_for(prepared, call), path=call.path)
+
+    def check_generates(self) -> None:
+        model = self._pipeline.model
+        if model.task != "generate":
+            advice = "; it is a cross encoder, so use score()" if model.task == "score" else ""
+            raise UnsupportedError(f"{model.name or 'this model'} does not generate text{advice}")
 
     def truncation_limit(self, params: SamplingParams, used: int = 0) -> int:
         """The length to cut a context to: the reply gets its room, up to half of what is free."""
@@ -73,7 +108,7 @@ class Planner:
     ) -> Plan:
         self._check_against_model(params)
         check_support(self._capabilities, inputs, params)
-        max_tokens = self._budget(len(ids_of(decoder_side(inputs))), params, path)
+        max_tokens = self._max_reply_tokens(len(ids_of(decoder_side(inputs))), params, path)
         stop_ids = self._stop_ids(params, is_chat=prepared.is_chat)
         bad_words_ids = self._bad_words_ids(params)
         logprobs = params.logprobs
@@ -120,7 +155,7 @@ class Planner:
                 "the reply has to end once its form is complete"
             )
 
-    def _budget(self, length: int, params: SamplingParams, path: str) -> int:
+    def _max_reply_tokens(self, length: int, params: SamplingParams, path: str) -> int:
         room = self.context_limit - length
         # With max_tokens=0 the engine still makes one token, to prefill, and the bridge drops it.
         needs_engine = params.max_tokens != 0 or params.prompt_logprobs is not None

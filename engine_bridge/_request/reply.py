@@ -1,17 +1,25 @@
-"""One sequence's engine outputs as deltas, and deltas as whole outputs."""
+"""Turns one sequence's engine outputs into deltas."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
+from typing import TypedDict
 
 from promptwire.engine_bridge._protocol import EngineOutput, EngineRequest, FinishReason
 from promptwire.engine_bridge._request.stop_strings import StopStrings
-from promptwire.engine_bridge._results import Delta, Output
+from promptwire.engine_bridge._results import Delta
 from promptwire.inputs import EngineError, SamplingParams, decoder_side, ids_of
 from promptwire.preprocess._tokenize import Detokenizer, TextTokenizer
 
 
-class Reply:
-    """Decides where a reply ends, so that it does so in the same place on every engine.
+class _PromptFields(TypedDict, total=False):
+    """The fields of a delta that describe the prompt, and are sent once."""
+
+    cached_tokens: int
+    prompt_logprobs: list[float | None]
+    prompt_top_logprobs: list[dict[int, float] | None]
+
+
+class ReplyReader:
+    """Reads one sequence's outputs, and decides where its reply ends, alike on every engine.
 
     It looks at one id at a time, which makes the result the same however an engine groups them.
     """
@@ -20,13 +28,13 @@ class Reply:
         self, request: EngineRequest, params: SamplingParams, tokenizer: TextTokenizer, turn: int
     ) -> None:
         self.finish_reason: FinishReason | None = None
-        self.cut_short = False
-        """A stop string ended it, which the engine does not know of."""
+        self.ended_by_stop_string = False
+        """The engine does not know of stop strings, so it then has to be aborted."""
         self._request = request
         self._params = params
         self._turn = turn
         self._count = 0
-        self._news: dict[str, Any] = {}
+        self._unsent_fields: _PromptFields = {}
         self._stops = StopStrings(params.stop, keep_stop=params.include_stop_str_in_output)
         self._text = Detokenizer(
             tokenizer,
@@ -38,10 +46,11 @@ class Reply:
         """The deltas in one output. Nothing follows the one that has a finish reason."""
         self._check(output)
         if output.cached_tokens is not None:
-            self._news["cached_tokens"] = output.cached_tokens
-        for name in ("prompt_logprobs", "prompt_top_logprobs"):
-            if getattr(output, name) is not None:
-                self._news[name] = list(getattr(output, name))
+            self._unsent_fields["cached_tokens"] = output.cached_tokens
+        if output.prompt_logprobs is not None:
+            self._unsent_fields["prompt_logprobs"] = list(output.prompt_logprobs)
+        if output.prompt_top_logprobs is not None:
+            self._unsent_fields["prompt_top_logprobs"] = list(output.prompt_top_logprobs)
 
         if self._params.max_tokens == 0:
             if output.token_ids or output.finish_reason:
@@ -78,7 +87,7 @@ class Reply:
             self._text.add(token) if shown else "", at_end=bool(finish)
         )
         if stop is not None:
-            self.cut_short = finish is None
+            self.ended_by_stop_string = finish is None
             return self._delta(output, slice(i, i + 1), text, "stop", stop)
         stop_id = token if token in self._params.stop_token_ids else None
         return self._delta(output, slice(i, i + 1), text, finish, stop_id)
@@ -98,7 +107,7 @@ class Reply:
         stop_reason: str | int | None = None,
     ) -> Delta:
         self.finish_reason = finish
-        news, self._news = self._news, {}
+        fields, self._unsent_fields = self._unsent_fields, {}
         asked = self._request.params.logprobs
         return Delta(
             text=text,
@@ -109,22 +118,5 @@ class Reply:
             top_logprobs=list((output.top_logprobs or ())[span]) if asked else None,
             finish_reason=finish,
             stop_reason=stop_reason,
-            **news,
+            **fields,
         )
-
-
-def join_deltas(deltas: Sequence[Delta]) -> Output:
-    """The whole reply that one output's deltas make."""
-    last = deltas[-1]
-    assert last.finish_reason is not None
-    logprobs = [value for delta in deltas for value in delta.logprobs or ()]
-    top_logprobs = [value for delta in deltas for value in delta.top_logprobs or ()]
-    return Output(
-        text="".join(delta.text for delta in deltas),
-        token_ids=[token for delta in deltas for token in delta.token_ids],
-        finish_reason=last.finish_reason,
-        stop_reason=last.stop_reason,
-        index=last.index,
-        logprobs=None if last.logprobs is None else logprobs,
-        top_logprobs=None if last.top_logprobs is None else top_logprobs,
-    )

@@ -7,7 +7,7 @@ from typing import Self
 
 from promptwire.engine_bridge._protocol import Engine, EngineOutput, EngineRequest
 from promptwire.engine_bridge._request.plan import Plan
-from promptwire.engine_bridge._request.reply import Reply
+from promptwire.engine_bridge._request.reply import ReplyReader
 from promptwire.engine_bridge._results import Delta
 from promptwire.inputs import EngineError, PromptwireError
 from promptwire.preprocess._tokenize import TextTokenizer
@@ -45,6 +45,7 @@ class Stream:
         timeout: float | None,
         on_idle: Callable[["Stream"], None],
     ) -> None:
+        self.plan = plan
         self.is_awaited = False
         """A reader is waiting for the next delta right now."""
         self._engine = engine
@@ -53,11 +54,13 @@ class Stream:
         self._unread = plan.params.n
         self._aborted = False
         self._tasks = {
-            asyncio.create_task(self._run(request, Reply(request, plan.params, tokenizer, turn)))
+            asyncio.create_task(
+                self._run(request, ReplyReader(request, plan.params, tokenizer, turn))
+            )
             for request in plan.requests
         }
         for task in self._tasks:
-            task.add_done_callback(self._forget)
+            task.add_done_callback(self._on_task_done)
         self._timer: asyncio.TimerHandle | None = None
         if not plan.requests:
             for index in range(plan.params.n):
@@ -75,8 +78,12 @@ class Stream:
             for task in self._tasks - {asyncio.current_task()}:
                 task.cancel()
 
+    async def read_all(self) -> list[Delta]:
+        async with self:
+            return [delta async for delta in self]
+
     async def wait_idle(self) -> None:
-        """Wait until the engine has let go of every request. Cancelling this leaves them be."""
+        """Wait until the engine has released every request. Cancelling this does not abort them."""
         if self._tasks:
             await asyncio.wait(self._tasks)
 
@@ -103,7 +110,7 @@ class Stream:
         self._unread -= item.finish_reason is not None
         return item
 
-    def _forget(self, task: "asyncio.Task[None]") -> None:
+    def _on_task_done(self, task: "asyncio.Task[None]") -> None:
         self._tasks.discard(task)
         if task.cancelled():
             self.abort(EngineError("the request was cancelled"))
@@ -112,32 +119,34 @@ class Stream:
                 self._timer.cancel()
             self._on_idle(self)
 
-    async def _run(self, request: EngineRequest, reply: Reply) -> None:
+    async def _run(self, request: EngineRequest, reply: ReplyReader) -> None:
         try:
             outputs = self._engine.generate(request)
             try:
                 last = await self._forward(outputs, reply)
             finally:
                 await asyncio.shield(outputs.aclose())
-            # Sent only now, so that a reader who has it finds the engine free of the request.
+            # Sent only now, so that the engine has released the request when the reader gets it.
             self._queue.put_nowait(last)
         except Exception as error:
             self.abort(engine_error(error, self._engine))
 
-    async def _forward(self, outputs: AsyncGenerator[EngineOutput, None], reply: Reply) -> Delta:
+    async def _forward(
+        self, outputs: AsyncGenerator[EngineOutput, None], reply: ReplyReader
+    ) -> Delta:
         """Queue every delta but the last, and return that."""
         async for output in outputs:
             for delta in reply.read(output):
                 if delta.finish_reason is None:
                     self._queue.put_nowait(delta)
-                elif reply.cut_short:
+                elif reply.ended_by_stop_string:
                     return delta
                 else:
-                    return await _run_out(outputs, delta)
+                    return await _read_to_end(outputs, delta)
         raise EngineError(f"the {self._engine.capabilities.name} engine's reply ended unfinished")
 
 
-async def _run_out(outputs: AsyncGenerator[EngineOutput, None], last: Delta) -> Delta:
+async def _read_to_end(outputs: AsyncGenerator[EngineOutput, None], last: Delta) -> Delta:
     """Let an engine end by itself, as closing it would count as an abort."""
     async for output in outputs:
         if output.token_ids:

@@ -3,14 +3,16 @@
 import sys
 
 from promptwire.engine_bridge._session import transcript
-from promptwire.engine_bridge._session.chunks import TurnCalls, check_chunk, is_chunks
+from promptwire.engine_bridge._session.chunks import Chunks, TurnCalls, check_chunk, is_chunks
 from promptwire.engine_bridge._session.file import load_transcript
-from promptwire.engine_bridge._session.session import AsyncSession, SessionHost, check_session
+from promptwire.engine_bridge._session.record import SessionRecord
+from promptwire.engine_bridge._session.session import AsyncSession, check_session
 from promptwire.engine_bridge._session.transcript import Transcript, Turn
 
 __all__ = [
     "AsyncSession",
-    "SessionHost",
+    "Chunks",
+    "SessionRecord",
     "Transcript",
     "Turn",
     "TurnCalls",

@@ -1,24 +1,15 @@
 """A session's turns, pulled one at a time from whatever iterable the caller gave."""
 
-from collections.abc import (
-    AsyncIterable,
-    AsyncIterator,
-    Callable,
-    Iterable,
-    Iterator,
-    Mapping,
-    Sequence,
-)
-from functools import partial
-from typing import Self, TypeGuard
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from typing import Self, TypeAlias, TypeGuard
 
-from promptwire.engine_bridge._request import Call, CallReader, Chunks, defer_error
+from promptwire.engine_bridge._request import Call, CallChecker
 from promptwire.inputs import InputError, StreamingInput
 from promptwire.inputs._system import is_array, is_tensor
 from promptwire.inputs._values import describe
 from promptwire.preprocess._prepare import Side
 
-_END = object()
+Chunks: TypeAlias = AsyncIterable[StreamingInput] | Iterable[StreamingInput]
 
 
 def is_chunks(value: object) -> TypeGuard[Chunks]:
@@ -47,20 +38,21 @@ class TurnCalls:
 
     def __init__(
         self,
-        reader: CallReader,
+        checker: CallChecker,
         source: object,
         params: object,
         max_length: int | None,
         truncate: Side | None,
     ) -> None:
-        self._read = partial(reader.read, params=params, max_length=max_length, truncate=truncate)
-        self._copied: Iterator[Callable[[], Call]] = iter(())
+        self._checker, self._arguments = checker, (params, max_length, truncate)
+        self._copied: Iterator[Call | InputError] = iter(())
         self._chunks: AsyncIterator[object] | Iterator[object] = iter(())
         self._count = 0
+        self._is_one_prompt = not is_chunks(source)
         if not is_chunks(source):
-            self._copied = iter([defer_error(partial(self._read, source))])
+            self._copied = iter([self._check(source)])
         elif isinstance(source, Sequence):
-            self._copied = iter([defer_error(partial(self._read_chunk, chunk)) for chunk in source])
+            self._copied = iter([self._check(chunk) for chunk in source])
         else:
             self._chunks = aiter(source) if isinstance(source, AsyncIterable) else iter(source)
 
@@ -68,15 +60,10 @@ class TurnCalls:
         return self
 
     async def __anext__(self) -> Call:
-        if (call := next(self._copied, None)) is not None:
-            return call()
-        if isinstance(self._chunks, Iterator):
-            chunk = next(self._chunks, _END)
-        else:
-            chunk = await anext(self._chunks, _END)
-        if chunk is _END:
-            raise StopAsyncIteration
-        return self._read_chunk(chunk)
+        call = next(self._copied, None) or self._check(await self._pull())
+        if isinstance(call, InputError):
+            raise call
+        return call
 
     async def aclose(self) -> None:
         """Close the caller's generator, if it is one."""
@@ -85,6 +72,18 @@ class TurnCalls:
         elif hasattr(self._chunks, "close"):
             self._chunks.close()
 
-    def _read_chunk(self, chunk: object) -> Call:
+    async def _pull(self) -> object:
+        if isinstance(self._chunks, AsyncIterator):
+            return await anext(self._chunks)
+        for chunk in self._chunks:
+            return chunk
+        raise StopAsyncIteration
+
+    def _check(self, chunk: object) -> Call | InputError:
+        """The error is returned, so that it can be raised when the reader gets to this turn."""
         self._count += 1
-        return self._read(check_chunk(chunk, self._count - 1))
+        try:
+            prompt = chunk if self._is_one_prompt else check_chunk(chunk, self._count - 1)
+            return self._checker.check(prompt, *self._arguments)
+        except InputError as error:
+            return error

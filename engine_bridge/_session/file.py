@@ -4,10 +4,9 @@ import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from promptwire.engine_bridge._session.transcript import Transcript, Turn
-from promptwire.inputs import InputError, Limits
+from promptwire.inputs import InputError
 from promptwire.inputs._checks import checked_inputs
 from promptwire.inputs._json import decode, dump, encode, parse
 from promptwire.inputs._system import replace_file
@@ -29,9 +28,9 @@ _TURN_KEYS = tuple(field.name for field in dataclasses.fields(Turn))
 
 
 def save_transcript(
-    transcript: Transcript, pipeline: Pipeline, path: str | os.PathLike[str], limits: Limits
+    transcript: Transcript, pipeline: Pipeline, path: str | os.PathLike[str]
 ) -> None:
-    context = transcript.context
+    context, limits = transcript.context, pipeline.limits
     inputs = context.inputs and {
         # The model's tensors are far larger than the media that they are made from.
         key: value
@@ -56,22 +55,23 @@ def save_transcript(
 
 
 def load_transcript(
-    path: str | os.PathLike[str], pipeline: Pipeline, limits: Limits, *, with_tensors: bool
+    path: str | os.PathLike[str], pipeline: Pipeline, with_tensors: bool
 ) -> Transcript:
     name = os.fspath(path)
     try:
         content = Path(path).read_bytes()
     except OSError as error:
         raise InputError(f"{name} cannot be read: {error.strerror}") from error
-    document = parse(content, name, limits)
+    document = parse(content, name, pipeline.limits)
     try:
-        return _read(document, pipeline, limits, with_tensors)
+        return _read(document, pipeline, with_tensors)
     except InputError as error:
         error.args = (f"{name}: {error}",)
         raise
 
 
-def _read(document: object, pipeline: Pipeline, limits: Limits, with_tensors: bool) -> Transcript:
+def _read(document: object, pipeline: Pipeline, with_tensors: bool) -> Transcript:
+    limits = pipeline.limits
     if not isinstance(document, Mapping) or document.get("format") != _FORMAT:
         raise InputError(f'this is no saved session: its "format" is not "{_FORMAT}"')
     if (version := check_int(document.get("version"), "version", 1)) > _VERSION:
@@ -132,7 +132,7 @@ def _is_logprob(value: object) -> bool:
     return type(value) is float or (type(value) is int and abs(value) < 2**63)
 
 
-def _check_exact_keys(mapping: Mapping[Any, Any], keys: tuple[str, ...], path: str) -> None:
+def _check_exact_keys(mapping: Mapping[str, object], keys: tuple[str, ...], path: str) -> None:
     check_keys(mapping, keys, path)
     for key in keys:
         if key not in mapping:

@@ -1,4 +1,4 @@
-"""What a session remembers. It is never changed in place, so forks share it for nothing."""
+"""What a session remembers. It is never changed in place, so forks can share it."""
 
 import math
 from dataclasses import dataclass, field
@@ -29,12 +29,14 @@ class Turn:
 
 @dataclass(frozen=True)
 class Transcript:
+    """A session's context and its finished turns."""
+
     context: Context
     turns: tuple[Turn, ...] = ()
 
     @property
     def token_ids(self) -> list[int]:
-        """Not a copy."""
+        """The context's own list, which must not be changed."""
         return [] if self.context.inputs is None else ids_of(self.context.inputs)
 
     def with_turn(self, context: Context, reply: Output) -> "Transcript":

@@ -1,16 +1,50 @@
 """A session's turn, from its start until it is kept or dropped."""
 
-from promptwire.engine_bridge._request import Plan, Runtime, Stream
+import dataclasses
+
+from promptwire.engine_bridge._request import Call, Plan, Runner, Stream, params_for
 from promptwire.engine_bridge._results import Delta
-from promptwire.inputs import InputError
-from promptwire.preprocess._prepare import Context
+from promptwire.inputs import InputError, ids_of
+from promptwire.preprocess._prepare import Context, extend
+
+
+def plan_turn(
+    runner: Runner, call: Call, context: Context, session_id: str, pin: bool
+) -> tuple[Plan, Context]:
+    """The plan for a turn, and the context with the turn's chunk in it. This blocks."""
+    planner = runner.planner
+    planner.check_generates()
+    limit = planner.context_limit
+    if call.truncate and call.max_length is None:
+        used = 0 if context.inputs is None else len(ids_of(context.inputs))
+        limit = planner.truncation_limit(call.params, used)
+    with runner.pipeline.rollback_on_error():
+        context, prepared = extend(
+            runner.pipeline,
+            context,
+            call.prompt,
+            max_length=call.max_length,
+            truncate=call.truncate,
+            limit=limit,
+            generate=call.params.max_tokens != 0,
+            with_tensors=planner.with_tensors,
+        )
+        assert context.inputs is not None
+        params = params_for(prepared, call)
+        if params.n > 1:
+            raise InputError(f"n is {params.n}, but a turn has one reply; use session.fork()")
+        if prepared.is_chat and (params.max_tokens == 0) != (call.params.max_tokens == 0):
+            raise InputError("in a session, max_tokens=0 goes in the turn's SamplingParams alone")
+        plan = planner.plan(prepared, context.inputs, params, session_id=session_id, pin=pin)
+    if context.chat is not None:
+        plan = dataclasses.replace(plan, tools=context.chat.tools)
+    return plan, context
 
 
 class OpenTurn:
     """A turn that has begun, and is not yet part of the session."""
 
-    runtime: Runtime
-    plan: Plan
+    runner: Runner
     context: Context
     stream: Stream
 
@@ -25,8 +59,8 @@ class OpenTurn:
     def is_busy(self) -> bool:
         return self._error is None and (self.is_working or self.stream.is_awaited)
 
-    def begin(self, runtime: Runtime, plan: Plan, context: Context, stream: Stream) -> None:
-        self.runtime, self.plan, self.context, self.stream = runtime, plan, context, stream
+    def begin(self, runner: Runner, context: Context, stream: Stream) -> None:
+        self.runner, self.context, self.stream = runner, context, stream
         self._begun, self.is_working = True, False
 
     def add(self, delta: Delta) -> None:

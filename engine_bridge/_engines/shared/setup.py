@@ -1,4 +1,4 @@
-"""What a built-in engine is opened with."""
+"""What an engine is opened with."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,14 +12,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSetup:
-    """The argument of each engine's `open_engine`."""
+    """The model and the options that a bridge opens an engine with."""
 
     preprocessor: "InputPreprocessor"
-    """Its `model` has the name, revision, config and limits."""
+    """The bridge's preprocessor. Its `model` has the name, revision, config and limits."""
     loaded_model: "PreTrainedModel | None" = None
     """The caller's own model, which is used in place and left as it was."""
     dtype: str = "auto"
     """`auto`, `float32`, `float16` or `bfloat16`."""
     device: str | None = None
+    """A torch device's name, or `None` to let the engine choose."""
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """The caller's `engine_options`. Each is applied, or refused by name. They may hold keys."""
+    urls: tuple[str, ...] = field(default=(), repr=False)
+    """The servers, where `engine=` gave URLs. They may hold passwords."""

@@ -5,7 +5,7 @@ import concurrent.futures
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from promptwire.inputs._errors import EngineError, UnsupportedError
 
@@ -15,6 +15,8 @@ _T = TypeVar("_T")
 
 
 class LoopThread:
+    """An event loop that runs on its own thread, and that other threads hand coroutines to."""
+
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._stopping = asyncio.Event()
@@ -25,7 +27,7 @@ class LoopThread:
         self._thread = threading.Thread(target=self._serve, name="promptwire-loop", daemon=True)
         self._thread.start()
 
-    def run(self, coroutine: Coroutine[Any, Any, _T]) -> _T:
+    def run(self, coroutine: Coroutine[object, None, _T]) -> _T:
         """Wait for a coroutine. Ctrl-C cancels it."""
         if threading.current_thread() is self._thread:
             coroutine.close()
@@ -79,14 +81,14 @@ class LoopThread:
         with suppress(EngineError):
             self._run_or_leave(finish())
 
-    def _run_or_leave(self, coroutine: Coroutine[Any, Any, None]) -> None:
+    def _run_or_leave(self, coroutine: Coroutine[object, None, None]) -> None:
         # The garbage collector may ask for a clean-up on the loop's own thread, which cannot wait.
         if threading.current_thread() is self._thread:
             self._submit(coroutine)
         else:
             self.run(coroutine)
 
-    def _submit(self, coroutine: Coroutine[Any, Any, _T]) -> "concurrent.futures.Future[_T]":
+    def _submit(self, coroutine: Coroutine[object, None, _T]) -> "concurrent.futures.Future[_T]":
         with self._lock:
             if self._closed or not self._thread.is_alive():
                 coroutine.close()

@@ -2,12 +2,12 @@
 
 import asyncio
 from collections.abc import Collection, Coroutine, Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 _T = TypeVar("_T")
 
 
-async def all_or_none(coroutines: Iterable[Coroutine[Any, Any, _T]]) -> list[_T]:
+async def all_or_none(coroutines: Iterable[Coroutine[object, None, _T]]) -> list[_T]:
     """Their results, in order. The first error is raised as it is, and cancels the others."""
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
@@ -16,7 +16,7 @@ async def all_or_none(coroutines: Iterable[Coroutine[Any, Any, _T]]) -> list[_T]
         await cancel_all(tasks)
 
 
-async def cancel_all(tasks: Collection[asyncio.Task[Any]]) -> None:
+async def cancel_all(tasks: Collection[asyncio.Task[_T]]) -> None:
     """Cancel the tasks, and wait until they have unwound."""
     for task in tasks:
         task.cancel()

@@ -3,14 +3,15 @@
 import asyncio
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
+_P = ParamSpec("_P")
 _T = TypeVar("_T")
 # A loop that takes longer is busy with work of its own.
 _PATIENCE_SECONDS = 0.005
 
 
-async def off_loop(function: Callable[[], _T]) -> _T:
+async def off_loop(function: Callable[_P, _T], *arguments: _P.args, **keywords: _P.kwargs) -> _T:
     """`asyncio.to_thread`, but the thread first lets the loop have a turn.
 
     A tokenizer drops the GIL for moments too short for the loop to take it, and each of them
@@ -23,6 +24,6 @@ async def off_loop(function: Callable[[], _T]) -> _T:
         had_turn = threading.Event()
         loop.call_soon_threadsafe(had_turn.set)
         had_turn.wait(_PATIENCE_SECONDS)
-        return function()
+        return function(*arguments, **keywords)
 
     return await asyncio.to_thread(run)

@@ -1,8 +1,9 @@
-"""The arguments of one call, copied at the moment of the call."""
+"""The arguments of one call, checked and copied at the moment of the call."""
 
-from collections.abc import AsyncIterable, Callable, Iterable
+import functools
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
-from typing import TypeAlias, TypeVar
+from typing import NoReturn, ParamSpec, TypeAlias, TypeVar
 
 from promptwire.inputs import (
     InputError,
@@ -16,31 +17,33 @@ from promptwire.inputs._checks import CheckedPrompt, checked_request
 from promptwire.inputs._values import describe
 from promptwire.preprocess._prepare import Side, prompt_list
 
-Request: TypeAlias = Prompt | ProcessorInputs
-Chunks: TypeAlias = AsyncIterable[StreamingInput] | Iterable[StreamingInput]
+PromptOrInputs: TypeAlias = Prompt | ProcessorInputs
 
+_P = ParamSpec("_P")
 _T = TypeVar("_T")
+Awaited: TypeAlias = Coroutine[object, None, _T]
 
 
 @dataclass(frozen=True)
 class Call:
-    """A checked prompt that shares nothing with the caller's, and how to run it."""
+    """A checked copy of the caller's prompt, and how to run it."""
 
     prompt: CheckedPrompt | ProcessorInputs
     params: SamplingParams
     max_length: int | None
     truncate: Side | None
     path: str
+    """What errors call the prompt, such as `prompts[3]`. It is empty for a single prompt."""
 
 
 @dataclass(frozen=True)
-class CallReader:
-    """Reads a bridge's calls, with its limits and its default parameters."""
+class CallChecker:
+    """Checks a bridge's calls against its limits, and fills in its default parameters."""
 
     limits: Limits
     default_params: SamplingParams
 
-    def read(
+    def check(
         self,
         prompt: object,
         params: object,
@@ -57,7 +60,7 @@ class CallReader:
             raise InputError(f"the parameters must be a SamplingParams, not {describe(params)}")
         return Call(checked_request(prompt, path, self.limits), params, max_length, truncate, path)
 
-    def read_batch(
+    def check_batch(
         self, prompts: object, params: object, max_length: int | None, truncate: Side | None
     ) -> list[Call]:
         prompts = prompt_list(prompts)
@@ -65,25 +68,25 @@ class CallReader:
         if len(each) != len(prompts):
             raise InputError(f"there are {len(prompts)} prompts, but {len(each)} SamplingParams")
         return [
-            self.read(prompt, own, max_length, truncate, f"prompts[{i}]")
+            self.check(prompt, own, max_length, truncate, f"prompts[{i}]")
             for i, (prompt, own) in enumerate(zip(prompts, each, strict=True))
         ]
 
 
-def defer_error(read: Callable[[], _T]) -> Callable[[], _T]:
-    """Run `read` now, and keep its value or its `InputError` for when the call is awaited.
+def raises_when_awaited(method: Callable[_P, Awaited[_T]]) -> Callable[_P, Awaited[_T]]:
+    """Decorates a method that checks its arguments at once and then returns a coroutine.
 
     An error at the call itself would escape `asyncio.gather(..., return_exceptions=True)`.
     """
-    outcome: _T | InputError
-    try:
-        outcome = read()
-    except InputError as error:
-        outcome = error
 
-    def result() -> _T:
-        if isinstance(outcome, InputError):
-            raise outcome
-        return outcome
+    async def fail(error: InputError) -> NoReturn:
+        raise error
 
-    return result
+    @functools.wraps(method)
+    def deferring(*arguments: _P.args, **keywords: _P.kwargs) -> Awaited[_T]:
+        try:
+            return method(*arguments, **keywords)
+        except InputError as error:
+            return fail(error)
+
+    return deferring

@@ -1,0 +1,81 @@
+"""What can be read from a session. The async and the blocking class share it."""
+
+import os
+from dataclasses import dataclass
+from typing import Protocol
+
+from promptwire.engine_bridge._request import CallChecker, Runner
+from promptwire.engine_bridge._session.file import save_transcript
+from promptwire.engine_bridge._session.transcript import Transcript, Turn
+from promptwire.inputs import DecoderOnlyInputs, unexpanded_ids_of
+from promptwire.inputs._values import checks_keywords, copy_tree
+from promptwire.preprocess._prepare import Pipeline
+
+
+class SessionHost(Protocol):
+    """What a session needs of its bridge."""
+
+    checker: CallChecker
+
+    async def start(self) -> Runner: ...
+
+    def pipeline(self) -> Pipeline: ...
+
+
+@dataclass
+class SessionState:
+    """A session's bridge and its finished turns. Each new turn replaces the transcript."""
+
+    host: SessionHost
+    transcript: Transcript
+
+
+@checks_keywords
+class SessionRecord:
+    """The finished turns of a session."""
+
+    _state: SessionState
+
+    @property
+    def inputs(self) -> DecoderOnlyInputs | None:
+        """A copy of the whole context, with its media and embeddings; `None` before any turn."""
+        inputs: DecoderOnlyInputs | None = copy_tree(
+            self._state.transcript.context.inputs, "session.inputs", self._state.host.checker.limits
+        )
+        return inputs
+
+    @property
+    def token_ids(self) -> list[int]:
+        """The id at each position of the context, and -1 for an embedding row."""
+        return list(self._state.transcript.token_ids)
+
+    @property
+    def sampled_mask(self) -> list[bool]:
+        """For each position, whether the model sampled it."""
+        return self._state.transcript.sampled_mask()
+
+    @property
+    def logprobs(self) -> list[float]:
+        """For each position: 0.0 if it was not sampled, and NaN if the engine gave no logprob."""
+        return self._state.transcript.logprobs()
+
+    @property
+    def turns(self) -> list[Turn]:
+        """The finished turns, oldest first."""
+        return list(self._state.transcript.turns)
+
+    @property
+    def matches_template(self) -> bool:
+        """Whether the context's text is what the chat template renders for the whole chat.
+
+        It is false where the template rewrites history, and for a context that is no chat.
+        """
+        context = self._state.transcript.context
+        if context.inputs is None or context.chat is None:
+            return context.inputs is None
+        ids = unexpanded_ids_of(context.inputs)
+        return self._state.host.pipeline().chat.matches_template(context.chat, ids)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the finished turns to a JSON file, which `load_session` opens on any engine."""
+        save_transcript(self._state.transcript, self._state.host.pipeline(), path)
