@@ -73,8 +73,8 @@ class Capabilities:
     features: frozenset[Feature] = frozenset()
     """The kinds of input that it takes, and the optional methods that it has."""
     parameters: frozenset[str] = DEFAULT_PARAMETERS
-    """The fields of `SamplingParams` that it applies. The default is fixed, and holds those of
-    promptwire 0.1; a later field has to be declared."""
+    """The fields of `SamplingParams` that it applies. The default never grows, so an engine has to
+    declare any field that is added later."""
     extra_args: frozenset[str] = frozenset()
     """The keys of `SamplingParams.extra_args` that it applies."""
     max_model_len: int | None = None
@@ -133,7 +133,11 @@ class EngineOutput:
 
 @runtime_checkable
 class Engine(Protocol):
-    """A model runner. Every method is called on one event loop, and none may block it."""
+    """A model runner. Every method is called on one event loop, and none may block it.
+
+    An engine object that needs the bridge's tokenizer may also have `use_setup(setup)`, which the
+    bridge calls with its `EngineSetup` when it starts.
+    """
 
     @property
     def capabilities(self) -> Capabilities: ...

@@ -12,7 +12,8 @@ PUBLIC = {
         AsyncBridge AsyncSession Bridge Capabilities ChatPrompt ContextLengthError DataPrompt
         DecoderInputs DecoderOnlyInputs DecoderOnlyPrompt DecoderPrompt Delta EmbeddingEngine
         EmbedsInputs EmbedsPrompt EncoderDecoderInputs EncoderDecoderPrompt EncoderInputs
-        EncoderPrompt Engine EngineError EngineOutput EngineRequest ExplicitEncoderDecoderPrompt
+        EncoderPrompt Engine EngineError EngineOutput EngineRequest EngineSetup
+        ExplicitEncoderDecoderPrompt
         IOProcessor InputError InputPreprocessor Limits MediaCacheStats ModelInfo
         MultiModalDataDict MultiModalEncDecInputs MultiModalInputs MultiModalUUIDDict Output
         PlaceholderRange ProcessorInputs Prompt PromptType PromptwireError Result SamplingParams
@@ -28,14 +29,15 @@ PUBLIC = {
         MultiModalInputs MultiModalUUIDDict PlaceholderRange ProcessorInputs Prompt PromptType
         PromptwireError SamplingParams SingletonInputs SingletonPrompt StreamingInput
         StructuredOutputs TextPrompt TokenInputs TokensPrompt UnsupportedError embeds_inputs
-        from_json json_schema to_json token_inputs validate_prompt
+        EMBEDDING_ID decoder_side ids_of prompt_side from_json json_schema to_json token_inputs validate_prompt
     """,
     "promptwire.preprocess": """
         IOProcessor InputPreprocessor MediaCacheStats ModelInfo
     """,
     "promptwire.engine_bridge": """
-        AsyncBridge AsyncSession Bridge Capabilities Delta EmbeddingEngine Engine EngineOutput
-        EngineRequest Output Result ScoringEngine Session SessionEngine Turn
+        AsyncBridge AsyncSession Bridge BridgeOptions Capabilities Delta EmbeddingEngine Engine
+        EngineOutput EngineRequest EngineSetup Feature FinishReason Output Result ScoringEngine
+        Session SessionEngine Turn auto_engine
     """,
     "promptwire.batch": """
         BatchSummary LineError check_batch run_batch run_batch_async
@@ -49,6 +51,7 @@ PUBLIC = {
     "promptwire.ray": """
         Generate run_batch
     """,
+    "promptwire.server": "",
     "promptwire.tgi": """
         GenerateResponse RequestLimits StreamResponse create_app text_generation
     """,
@@ -69,7 +72,7 @@ PUBLIC = {
 @pytest.mark.parametrize("name", PUBLIC)
 def test_a_module_exports_exactly_these_names(name):
     module = importlib.import_module(name)
-    assert sorted(module.__all__) == PUBLIC[name].split()
+    assert sorted(module.__all__) == sorted(PUBLIC[name].split())
     assert [export for export in module.__all__ if not hasattr(module, export)] == []
 
 

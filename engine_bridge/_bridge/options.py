@@ -43,7 +43,7 @@ class BridgeOptions(PreprocessorOptions, total=False):
     engine: EngineChoice
     dtype: str | torch.dtype
     device: str | torch.device | None
-    engine_options: Mapping[str, object] | None
+    engine_options: Mapping[str, Any] | None
     sampling_params: SamplingParams | None
     timeout: float | None
 

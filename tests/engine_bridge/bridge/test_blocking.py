@@ -138,3 +138,14 @@ def test_a_failed_start_closes_the_engine(tmp_path):
     with pytest.raises(InputError):
         Bridge(tmp_path, engine=engine)
     assert engine.closed
+
+
+def test_async_code_runs_on_a_blocking_bridge(pre):
+    async def twice(bridge):
+        for prompt in "ab":
+            yield (await bridge.complete(prompt)).text
+
+    with Bridge(pre, engine=ScriptedEngine([" x", " y", " z"]), timeout=9) as bridge:
+        assert bridge.run(bridge.async_bridge.complete("a")).text == " x"
+        assert list(bridge.iterate(twice(bridge.async_bridge))) == [" y", " z"]
+        assert (bridge.options["timeout"], bridge.max_model_len) == (9, 8192)
