@@ -84,7 +84,7 @@ class Capabilities:
     processes_media: bool = False
     """It works from `mm_data` and the unexpanded ids, so `mm_kwargs` may be left out."""
     refusals: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
-    """The reason why it lacks a feature, a parameter or an extra argument, by name. Errors quote this."""
+    """Why it lacks a feature, a parameter or an extra argument, by name. Errors quote this."""
 
 
 @dataclass(frozen=True, kw_only=True)
