@@ -1,5 +1,7 @@
-"""The types: prompts, processed inputs, sampling parameters and errors, with their checks."""
+"""The types that promptwire takes and returns: prompts, inputs, sampling parameters and errors."""
 
+# An import written `name as name` is private: it is shared with the other parts of promptwire,
+# and may change in any release. Only the names in `__all__` are public.
 from promptwire.inputs._checks import embeds_inputs, token_inputs, validate_prompt
 from promptwire.inputs._errors import (
     ContextLengthError,
@@ -11,8 +13,8 @@ from promptwire.inputs._errors import (
 from promptwire.inputs._json import from_json, json_schema, to_json
 from promptwire.inputs._limits import DEFAULT_LIMITS as DEFAULT_LIMITS
 from promptwire.inputs._limits import Limits
-from promptwire.inputs._processed import EMBEDDING_ID as EMBEDDING_ID
 from promptwire.inputs._processed import (
+    EMBEDDING_ID,
     DecoderInputs,
     DecoderOnlyInputs,
     EmbedsInputs,
@@ -24,10 +26,10 @@ from promptwire.inputs._processed import (
     ProcessorInputs,
     SingletonInputs,
     TokenInputs,
+    decoder_side,
+    ids_of,
+    prompt_side,
 )
-from promptwire.inputs._processed import decoder_side as decoder_side
-from promptwire.inputs._processed import ids_of as ids_of
-from promptwire.inputs._processed import prompt_side as prompt_side
 from promptwire.inputs._processed import unexpanded_ids_of as unexpanded_ids_of
 from promptwire.inputs._prompts import (
     ChatPrompt,
@@ -53,6 +55,7 @@ from promptwire.inputs._sampling import SamplingParams, StructuredOutputs
 from promptwire.inputs._sampling import changed_fields as changed_fields
 
 __all__ = [
+    "EMBEDDING_ID",
     "ChatPrompt",
     "ContextLengthError",
     "DataPrompt",
@@ -88,9 +91,12 @@ __all__ = [
     "TokenInputs",
     "TokensPrompt",
     "UnsupportedError",
+    "decoder_side",
     "embeds_inputs",
     "from_json",
+    "ids_of",
     "json_schema",
+    "prompt_side",
     "to_json",
     "token_inputs",
     "validate_prompt",

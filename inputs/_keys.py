@@ -1,4 +1,4 @@
-"""Refuses unknown keys and keyword arguments, and suggests the nearest known name."""
+"""Checks of keys and keyword arguments, and the parts that error messages are made of."""
 
 import functools
 import inspect
@@ -14,7 +14,7 @@ _Target = TypeVar("_Target", bound=Callable[..., object])
 
 
 def describe(value: object) -> str:
-    """A short, printable account of any value, for an error."""
+    """A short, printable description of any value, for an error message."""
     if value is None:
         return "None"
     name = type(value).__name__
@@ -26,12 +26,18 @@ def describe(value: object) -> str:
 
 
 def join_path(path: str, key: str) -> str:
-    """The place of `key` inside `path`, which is empty for a whole prompt."""
+    """The path of `key` in the value at `path`. The path of a whole prompt is empty."""
     return f"{path}.{key}" if path else key
 
 
+def printable_path(path: str, key: str) -> str:
+    """Like `join_path`, for a user's key that may be very long or hold control characters."""
+    key = key[:100]
+    return join_path(path, key) if key.isprintable() else f"{path}[{key!r}]"
+
+
 def suggestion(name: object, known: Iterable[str]) -> str:
-    """The end of an error about an unknown name: the near name, or else all of them."""
+    """The advice for an unknown name: the closest known name, or else a list of all of them."""
     import difflib
 
     names = sorted(known)
@@ -43,7 +49,7 @@ def suggestion(name: object, known: Iterable[str]) -> str:
 def check_keys(
     keys: Iterable[object], known: Collection[str], path: str = "", *, noun: str = "key"
 ) -> None:
-    """Refuse the first of `keys` that is not known, and suggest the near name."""
+    """Raise `InputError` for the first of `keys` that is not known, with a suggestion."""
     for key in keys:
         if key not in known:
             shown = repr(key[:100]) if isinstance(key, str) else f"({describe(key)})"

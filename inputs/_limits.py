@@ -1,4 +1,4 @@
-"""The sizes past which input is refused, before any work is spent on it."""
+"""Size limits on input, and the errors for exceeding them."""
 
 import dataclasses
 import math
@@ -10,23 +10,36 @@ from promptwire.inputs._keys import checks_keywords
 @checks_keywords
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Limits:
-    """Size limits for one prompt. Pass one as `limits=` to a preprocessor or a bridge."""
+    """Size limits for one prompt. Pass them as `limits=` to a preprocessor or a bridge.
+
+    Input that exceeds a limit is refused with an `InputError` before it is tokenized or decoded.
+
+    Args:
+        max_text_chars: Characters in a text, or in a whole chat.
+        max_token_ids: Token ids, or rows of embeddings, before truncation.
+        max_messages: Messages in a chat.
+        max_nesting: Depth of lists and dicts in messages, tools, options and data.
+        max_media_items: Images, audio clips and videos together.
+        max_media_bytes: Bytes in one encoded image, audio or video file.
+        max_image_pixels: Pixels in one image or one video frame.
+        max_video_frames: Frames chosen from one video.
+        max_video_pixels: Pixels in all the frames chosen from one video.
+        max_video_seconds: Duration of one video file.
+        max_audio_seconds: Duration of one audio clip.
+
+    Raises:
+        InputError: A limit is not a positive, finite number, or its name is unknown.
+    """
 
     max_text_chars: int = 16 * 2**20
-    """Characters in a text, or in all the messages of a chat."""
     max_token_ids: int = 16 * 2**20
-    """Ids, or rows of embeddings, before truncation."""
     max_messages: int = 10_000
     max_nesting: int = 64
-    """Depth of lists and dicts in messages, tools, options and data."""
     max_media_items: int = 64
     max_media_bytes: int = 256 * 2**20
-    """Size of one encoded image, audio or video file."""
     max_image_pixels: int = 50_000_000
-    """Pixels in one image or one frame."""
     max_video_frames: int = 1024
     max_video_pixels: int = 500_000_000
-    """Pixels in all the frames of one video."""
     max_video_seconds: float = 3600.0
     max_audio_seconds: float = 600.0
 
@@ -39,3 +52,13 @@ class Limits:
 
 
 DEFAULT_LIMITS = Limits()
+
+
+def over_limit(finding: str, limits: Limits, name: str) -> InputError:
+    """The error for exceeding the limit `name`. `finding` reads like "prompt has 12 ids"."""
+    return InputError(f"{finding}, but limits.{name} is {getattr(limits, name):,}")
+
+
+def too_deep(path: str, limits: Limits) -> InputError:
+    """The error for a value that is nested too deeply."""
+    return InputError(f"{path} is nested deeper than limits.max_nesting ({limits.max_nesting})")

@@ -1,6 +1,6 @@
-"""Model-ready inputs: what the preprocessor returns and an engine takes.
+"""Processed inputs: what the preprocessor returns and an engine takes.
 
-They are plain dicts, and they pickle. An optional key is absent unless it has a value.
+They are plain dicts that can be pickled. An optional key is absent unless it has a value.
 """
 
 from typing import Any, Literal, NamedTuple, NotRequired, TypeAlias, final
@@ -10,11 +10,16 @@ from typing_extensions import TypedDict
 from promptwire.inputs._system import Tensor
 
 EMBEDDING_ID = -1
-"""The id of a position that holds an embedding row and no token."""
+"""The placeholder id, -1, of a position that holds an embedding row instead of a token."""
 
 
 class PlaceholderRange(NamedTuple):
-    """The positions in the expanded ids that one media item's placeholder became."""
+    """The positions that one media item occupies in `prompt_token_ids`.
+
+    Attributes:
+        offset: The index of the first position.
+        length: The number of positions.
+    """
 
     offset: int
     length: int
@@ -23,11 +28,12 @@ class PlaceholderRange(NamedTuple):
 class _InputOptions(TypedDict, total=False):
     cache_salt: str
     truncated_tokens: int
+    """How many tokens truncation removed."""
 
 
 @final
 class TokenInputs(_InputOptions):
-    """Token ids."""
+    """Processed inputs that consist of token ids."""
 
     type: Literal["token"]
     prompt_token_ids: list[int]
@@ -36,10 +42,11 @@ class TokenInputs(_InputOptions):
 
 @final
 class EmbedsInputs(_InputOptions):
-    """Embeddings of shape `(length, hidden size)`, on the CPU.
+    """Processed inputs that consist of embeddings of shape `(length, hidden size)`, on the CPU.
 
-    A session that mixes ids and embeddings also has `prompt_token_ids`, of the same length.
-    Where the id is -1 the row counts; elsewhere the id counts, and the row is zero.
+    The inputs of a session that mixes ids and embeddings also have `prompt_token_ids`, of the same
+    length. Where the id is `EMBEDDING_ID`, the model reads the row. At any other position it reads
+    the id, and the row is zero.
     """
 
     type: Literal["embeds"]
@@ -50,9 +57,9 @@ class EmbedsInputs(_InputOptions):
 class _MediaInputs(_InputOptions):
     type: Literal["multimodal"]
     prompt_token_ids: list[int]
-    """With each placeholder expanded."""
+    """The ids, with each media placeholder expanded to the positions that its item needs."""
     unexpanded_token_ids: list[int]
-    """With one placeholder an item, for engines that process media themselves."""
+    """The ids with one placeholder for each item, for engines that process media themselves."""
     mm_kwargs: NotRequired[dict[str, Any]]
     """The model's tensors, as `AutoProcessor` gives them for a batch of this one prompt."""
     mm_data: dict[str, list[Any]]
@@ -64,7 +71,7 @@ class _MediaInputs(_InputOptions):
 
 @final
 class MultiModalInputs(_MediaInputs):
-    """Token ids with media."""
+    """Processed inputs that consist of token ids and media."""
 
 
 @final
@@ -81,7 +88,7 @@ DecoderInputs: TypeAlias = TokenInputs | MultiModalInputs
 
 @final
 class EncoderDecoderInputs(TypedDict):
-    """Both sides of an encoder-decoder request. A salt is on both."""
+    """The processed inputs of an encoder-decoder model. A cache salt is set on both sides."""
 
     encoder: EncoderInputs
     decoder: DecoderInputs
@@ -93,22 +100,47 @@ ProcessorInputs: TypeAlias = TokenInputs | EmbedsInputs | MultiModalInputs | Enc
 
 
 def decoder_side(inputs: ProcessorInputs) -> DecoderOnlyInputs:
-    """The inputs that generation continues."""
+    """Return the part of the inputs that the generated tokens continue.
+
+    Args:
+        inputs: Processed inputs of any kind, such as those of an `EngineRequest`.
+
+    Returns:
+        `inputs["decoder"]` for an encoder-decoder model, and otherwise `inputs` itself.
+    """
     return inputs["decoder"] if "decoder" in inputs else inputs
 
 
 def prompt_side(inputs: ProcessorInputs) -> SingletonInputs:
-    """The inputs that a singleton prompt became."""
+    """Return the part of the inputs that holds the user's main prompt and its media.
+
+    Args:
+        inputs: Processed inputs of any kind, such as those of an `EngineRequest`.
+
+    Returns:
+        `inputs["encoder"]` for an encoder-decoder model, and otherwise `inputs` itself.
+    """
     return inputs["encoder"] if "encoder" in inputs else inputs
 
 
 def ids_of(inputs: SingletonInputs) -> list[int]:
-    """The id at each position, which is `EMBEDDING_ID` for an embedding row. Not a copy."""
+    """Return the token id at each position of the inputs.
+
+    Args:
+        inputs: One side of processed inputs, as `decoder_side` or `prompt_side` returns it.
+
+    Returns:
+        One id for each position, with media placeholders expanded. A position that holds an
+        embedding row has `EMBEDDING_ID`. The list may belong to `inputs`, so do not change it.
+
+    >>> ids_of(decoder_side({"type": "token", "prompt_token_ids": [5, 6]}))
+    [5, 6]
+    """
     if inputs["type"] == "embeds":
         return inputs.get("prompt_token_ids") or [EMBEDDING_ID] * len(inputs["prompt_embeds"])
     return inputs["prompt_token_ids"]
 
 
 def unexpanded_ids_of(inputs: SingletonInputs) -> list[int]:
-    """As `ids_of`, but with one placeholder for each media item. Not a copy."""
+    """Like `ids_of`, but with one placeholder for each media item."""
     return inputs["unexpanded_token_ids"] if inputs["type"] == "multimodal" else ids_of(inputs)

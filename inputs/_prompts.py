@@ -16,33 +16,33 @@ TokenIds: TypeAlias = Sequence[int | Integer] | Array | Tensor
 _File: TypeAlias = str | os.PathLike[str] | bytes
 _Pixels: TypeAlias = _File | Image | Array | Tensor
 _Samples: TypeAlias = tuple[Array | Tensor | Sequence[float], float]
-_TimedFrames: TypeAlias = tuple[Array | Tensor | Sequence[_Pixels], float | Mapping[str, Any]]
+_TimedFrames: TypeAlias = tuple[Array | Tensor | Sequence[_Pixels], float | Mapping[str, object]]
 _Item: TypeAlias = _Pixels | _Samples | Sequence[_Pixels] | _TimedFrames
 
 MultiModalDataDict: TypeAlias = Mapping[str, _Item | Sequence[_Item | None] | None]
 """Maps `image`, `audio` or `video` to an item or a list of items."""
 
 MultiModalUUIDDict: TypeAlias = Mapping[str, Sequence[str | None] | str | None]
-"""For each item, a string that stands in for its hash, or `None` to hash the item."""
+"""For each media item, a string that identifies it in caches, or `None` to hash the item."""
 
 
 class _PromptOptions(TypedDict, total=False):
     multi_modal_data: MultiModalDataDict | None
-    mm_processor_kwargs: Mapping[str, Any] | None
+    mm_processor_kwargs: Mapping[str, object] | None
     multi_modal_uuids: MultiModalUUIDDict | None
     cache_salt: str | None
 
 
 @final
 class TextPrompt(_PromptOptions):
-    """Text to tokenize."""
+    """A prompt of text, which the preprocessor tokenizes."""
 
     prompt: str
 
 
 @final
 class TokensPrompt(_PromptOptions):
-    """Ids, used as they are. `prompt` is only a label."""
+    """A prompt of token ids, which are used as they are. `prompt` is only a label."""
 
     prompt_token_ids: TokenIds
     prompt: NotRequired[str | None]
@@ -51,7 +51,7 @@ class TokensPrompt(_PromptOptions):
 
 @final
 class EmbedsPrompt(_PromptOptions):
-    """Input embeddings of shape `(length, hidden size)`. `prompt` is only a label."""
+    """A prompt of embeddings, of shape `(length, hidden size)`. `prompt` is only a label."""
 
     prompt_embeds: Tensor | Array
     prompt: NotRequired[str | None]
@@ -63,7 +63,10 @@ DecoderPrompt: TypeAlias = str | TextPrompt | list[int] | TokensPrompt
 
 @final
 class ExplicitEncoderDecoderPrompt(TypedDict):
-    """Both sides for an encoder-decoder model. No `decoder_prompt` means the model's own."""
+    """A prompt for each side of an encoder-decoder model.
+
+    Without `decoder_prompt`, the decoder starts with the model's own start tokens.
+    """
 
     encoder_prompt: EncoderPrompt
     decoder_prompt: NotRequired[DecoderPrompt | None]
@@ -71,7 +74,7 @@ class ExplicitEncoderDecoderPrompt(TypedDict):
 
 @final
 class DataPrompt(_PromptOptions):
-    """Any data, which the plugin named by `data_format` turns into another prompt."""
+    """A prompt of any data, which the plugin named by `data_format` turns into another prompt."""
 
     data: Any
     data_format: str
@@ -79,14 +82,14 @@ class DataPrompt(_PromptOptions):
 
 @final
 class ChatPrompt(_PromptOptions):
-    """Messages in OpenAI's shape, rendered by the model's chat template.
+    """A prompt of messages in OpenAI's format, which the model's chat template renders.
 
     User and tool content never becomes a control token, unless `trust_content` is true.
     """
 
     messages: Sequence[Mapping[str, Any]]
     tools: NotRequired[Sequence[Mapping[str, Any]] | None]
-    chat_template_kwargs: NotRequired[Mapping[str, Any] | None]
+    chat_template_kwargs: NotRequired[Mapping[str, object] | None]
     add_generation_prompt: NotRequired[bool | None]
     trust_content: NotRequired[bool | None]
 
@@ -115,7 +118,12 @@ Prompt: TypeAlias = (
 @checks_keywords
 @dataclass
 class StreamingInput:
-    """One turn of a session. Its parameters replace the session's for that turn."""
+    """One turn of a session, as an item of the stream of inputs that `generate` takes.
+
+    Args:
+        prompt: What the turn appends to the context.
+        sampling_params: Parameters that replace the session's for this turn.
+    """
 
     prompt: Prompt
     sampling_params: SamplingParams | None = None

@@ -1,4 +1,4 @@
-"""How a reply is sampled. Every field means the same on every engine."""
+"""Sampling parameters. Every field means the same on every engine."""
 
 from __future__ import annotations
 
@@ -18,8 +18,10 @@ from promptwire.inputs._values import (
     check_list,
     check_mapping,
     check_name,
+    check_options,
     check_text,
     copy_tree,
+    parse,
 )
 
 _K = TypeVar("_K")
@@ -30,7 +32,7 @@ MAX_SEED = 2**64 - 1
 
 
 class _FrozenDict(Mapping[_K, _V]):
-    """A read-only mapping that hashes and pickles, as `MappingProxyType` does not."""
+    """A read-only mapping that can be hashed and pickled, unlike `MappingProxyType`."""
 
     def __init__(self, items: Mapping[_K, _V]) -> None:
         self._items = dict(items)
@@ -54,7 +56,16 @@ class _FrozenDict(Mapping[_K, _V]):
 @checks_keywords
 @dataclasses.dataclass(frozen=True, init=False)
 class StructuredOutputs:
-    """A form that the reply must have: exactly one of a JSON schema, a regex or a choice."""
+    """A constraint on the text of a reply. Give exactly one of the arguments.
+
+    Args:
+        json: A JSON schema that the reply must follow, as a dict or as JSON text.
+        regex: A regular expression that the whole reply must match.
+        choice: Strings, of which the reply must be one.
+
+    Raises:
+        InputError: None or several of the arguments are given, or the given one is malformed.
+    """
 
     json: str | None
     """The schema, as JSON text."""
@@ -64,7 +75,7 @@ class StructuredOutputs:
     def __init__(
         self,
         *,
-        json: Mapping[str, Any] | str | None = None,
+        json: Mapping[str, object] | str | None = None,
         regex: str | None = None,
         choice: Sequence[str] | None = None,
     ) -> None:
@@ -84,10 +95,38 @@ class StructuredOutputs:
 @partial(checks_keywords, noun="sampling parameter")
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class SamplingParams:
-    """Sampling parameters under vLLM's names: frozen, checked on creation, neutral by default.
+    """Sampling parameters, under vLLM's names. They are immutable, and checked on creation.
 
-    The model's own generation config changes none of them. What only one engine knows goes in
-    `extra_args`.
+    The defaults leave the model's distribution as it is, and the model's own generation config
+    changes none of them.
+
+    Args:
+        n: How many replies to generate, up to 1,024.
+        max_tokens: The most tokens in a reply. `None` runs to the end of the context.
+        min_tokens: How many tokens to generate before the reply may stop.
+        temperature: What the logits are divided by. 0 is greedy decoding.
+        top_p: Keep the likeliest tokens whose probabilities add up to this, above 0 and up to 1.
+        top_k: Keep this many of the likeliest tokens. 0, -1 and `None` keep all.
+        min_p: Drop tokens whose probability is below this fraction of the highest.
+        seed: Makes sampling repeatable on one engine.
+        repetition_penalty: Above 1, discourages the tokens of the prompt and of the reply.
+        presence_penalty: Subtracted from the logit of each token in the reply, from -2 to 2.
+        frequency_penalty: The same, but once for each occurrence in the reply.
+        stop: A string, or several, that end the reply.
+        stop_token_ids: Token ids that end the reply.
+        ignore_eos: Whether to continue after the model's end-of-sequence token.
+        include_stop_str_in_output: Whether the text keeps the stop string that ended it.
+        skip_special_tokens: Whether special tokens are left out of the text.
+        logit_bias: For a token id, a number from -100 to 100 that is added to its logit.
+        bad_words: Words that must not be generated.
+        logprobs: 0 reports each sampled id's logprob, and `k` the `k` likeliest ids as well.
+        prompt_logprobs: The same, for the tokens of the prompt.
+        structured_outputs: A `StructuredOutputs`, or its arguments as a dict.
+        lora_adapter: A LoRA adapter's folder or hub name, or its name on a server.
+        extra_args: Parameters that only one engine knows.
+
+    Raises:
+        InputError: A name is unknown, or a value has the wrong type or is out of range.
 
     >>> SamplingParams(temperature=0, stop="\\n").replace(max_tokens=8)
     SamplingParams(max_tokens=8, temperature=0.0, stop=('\\n',))
@@ -95,17 +134,13 @@ class SamplingParams:
 
     n: int
     max_tokens: int | None
-    """`None` runs to the end of the context."""
     min_tokens: int
     temperature: float
-    """0 is greedy."""
     top_p: float
     top_k: int
-    """0 keeps every token."""
     min_p: float
     seed: int | None
     repetition_penalty: float
-    """Counts the prompt and the reply. The next two count the reply alone."""
     presence_penalty: float
     frequency_penalty: float
     stop: tuple[str, ...]
@@ -116,11 +151,9 @@ class SamplingParams:
     logit_bias: Mapping[int, float]
     bad_words: tuple[str, ...]
     logprobs: int | None
-    """0 gives each sampled id's logprob, and `k` the `k` likeliest ids as well."""
     prompt_logprobs: int | None
     structured_outputs: StructuredOutputs | None
     lora_adapter: str | None
-    """A LoRA adapter's folder or hub name; on a server, the name that it is served under."""
     extra_args: Mapping[str, Any]
 
     def __init__(
@@ -146,9 +179,9 @@ class SamplingParams:
         bad_words: Sequence[str] | None = None,
         logprobs: int | None = None,
         prompt_logprobs: int | None = None,
-        structured_outputs: StructuredOutputs | Mapping[str, Any] | None = None,
+        structured_outputs: StructuredOutputs | Mapping[str, object] | None = None,
         lora_adapter: str | None = None,
-        extra_args: Mapping[str, Any] | None = None,
+        extra_args: Mapping[str, object] | None = None,
     ) -> None:
         vars(self).update(
             n=check_int(n, "n", 1, MAX_N),
@@ -178,13 +211,22 @@ class SamplingParams:
             prompt_logprobs=_optional_count(prompt_logprobs, "prompt_logprobs"),
             structured_outputs=_structured_outputs(structured_outputs),
             lora_adapter=None if lora_adapter is None else check_name(lora_adapter, "lora_adapter"),
-            extra_args=_extra_args(extra_args),
+            extra_args=_FrozenDict(
+                {} if extra_args is None else check_options(extra_args, "extra_args")
+            ),
         )
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InputError(f"min_tokens is {min_tokens}, but max_tokens is only {max_tokens}")
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed, checked like a new one."""
+        """Return a copy with some fields changed.
+
+        Args:
+            **changes: The new values, under the names of the constructor's arguments.
+
+        Raises:
+            InputError: A name is unknown, or a value is invalid.
+        """
         return dataclasses.replace(self, **changes)
 
     def __repr__(self) -> str:
@@ -192,9 +234,10 @@ class SamplingParams:
         return f"SamplingParams({fields})"
 
 
-def changed_fields(params: SamplingParams) -> dict[str, Any]:
+def changed_fields(params: SamplingParams) -> dict[str, object]:
     """The fields that differ from their defaults."""
-    return {name: value for name, value in vars(params).items() if value != _DEFAULTS[name]}
+    defaults = vars(DEFAULT_PARAMS)
+    return {name: value for name, value in vars(params).items() if value != defaults[name]}
 
 
 def _optional_count(value: object, path: str) -> int | None:
@@ -214,13 +257,6 @@ def _logit_bias(value: object) -> Mapping[int, float]:
     return _FrozenDict(biases)
 
 
-def _extra_args(value: object) -> Mapping[str, Any]:
-    arguments = {} if value is None else check_mapping(value, "extra_args")
-    for key in arguments:
-        check_name(key, "a key of extra_args")
-    return _FrozenDict(copy_tree(arguments, "extra_args"))
-
-
 def _structured_outputs(value: object) -> StructuredOutputs | None:
     if value is None or isinstance(value, StructuredOutputs):
         return value
@@ -231,17 +267,20 @@ def _structured_outputs(value: object) -> StructuredOutputs | None:
 
 def _schema_text(schema: object) -> str:
     path = "structured_outputs.json"
-    text = check_text(schema, path) if isinstance(schema, str) else None
+    if isinstance(schema, str):
+        text = check_text(schema, path)
+        try:
+            schema = parse(text, "the text")
+        except InputError as error:
+            raise InputError(f"{path} is not JSON: {error}") from None
+    tree = copy_tree(schema, path)
     try:
-        tree = copy_tree(schema if text is None else _json.loads(text), path)
         text = _json.dumps(tree, allow_nan=False)
-    except InputError:
-        raise
-    except (TypeError, ValueError, RecursionError) as error:
+    except (TypeError, ValueError) as error:
         raise InputError(f"{path} is not JSON: {error}") from None
     if not isinstance(tree, dict):
         raise InputError(f"{path} must be a JSON schema object, not {describe(tree)}")
     return text
 
 
-_DEFAULTS = vars(SamplingParams())
+DEFAULT_PARAMS = SamplingParams()

@@ -5,18 +5,17 @@ import re
 from collections.abc import Mapping, Sequence
 from itertools import filterfalse
 from operator import itemgetter
-from typing import Any
 
-from promptwire.inputs._checks.media import check_options
 from promptwire.inputs._errors import InputError
 from promptwire.inputs._keys import check_keys, describe, join_path
-from promptwire.inputs._limits import Limits
+from promptwire.inputs._limits import Limits, over_limit, too_deep
 from promptwire.inputs._system import is_array, is_tensor
 from promptwire.inputs._values import (
     check_bool,
     check_list,
     check_mapping,
     check_name,
+    check_options,
     check_text,
     copy_tree,
 )
@@ -34,12 +33,10 @@ _ROLE, _CONTENT = itemgetter("role"), itemgetter("content")
 
 def check_chat(
     given: Mapping[str, object], path: str, limits: Limits, *, copy: bool
-) -> dict[str, Any]:
-    """The chat keys of a prompt, as plain lists and dicts."""
+) -> dict[str, object]:
+    """Check the chat keys of a prompt, and return them as plain lists and dicts."""
     reader = _ChatReader(limits, copy)
-    checked: dict[str, Any] = {
-        "messages": reader.messages(given["messages"], join_path(path, "messages"))
-    }
+    checked = {"messages": reader.messages(given["messages"], join_path(path, "messages"))}
     if "tools" in given:
         checked["tools"] = reader.records(given["tools"], join_path(path, "tools"))
     if "chat_template_kwargs" in given:
@@ -61,32 +58,30 @@ class _ChatReader:
         self._characters = 0
         self._items = 0
 
-    def messages(self, value: object, path: str) -> list[dict[str, Any]]:
+    def messages(self, value: object, path: str) -> object:
         messages = check_list(value, path, "messages")
         if not messages:
             raise InputError(f"{path} is empty; a chat needs a message")
         if len(messages) > self._limits.max_messages:
-            raise InputError(
-                f"{path} has {len(messages):,} entries, "
-                f"but limits.max_messages is {self._limits.max_messages:,}"
-            )
-        if (characters := _plain_characters(messages)) is not None:
+            raise over_limit(f"{path} has {len(messages):,} entries", self._limits, "max_messages")
+        if (characters := _plain_length(messages)) is not None:
             self._count(characters, path)
             return list(map(dict.copy, messages))
         return [self._message(message, f"{path}[{i}]") for i, message in enumerate(messages)]
 
-    def records(self, value: object, path: str) -> list[dict[str, Any]]:
+    def records(self, value: object, path: str) -> list[object]:
+        """A checked copy of a list of dicts, such as tools or tool calls."""
         return [
             self.tree(check_mapping(record, f"{path}[{i}]"), f"{path}[{i}]")
             for i, record in enumerate(check_list(value, path, "dicts"))
         ]
 
-    def tree(self, value: object, path: str, depth: int = 0) -> Any:
+    def tree(self, value: object, path: str, depth: int = 0) -> object:
         """A copy of a value that a template may print, with each string in it checked."""
         if isinstance(value, str):
             self._count(len(value), path)
             return check_text(value, path, self._limits)
-        # Every node costs a character, which bounds a tree that refers to one part many times.
+        # Each node counts as a character, to limit a tree that refers to one part many times.
         self._count(1, path)
         if is_array(value) or is_tensor(value):
             # transformers would show a template only the name of its type.
@@ -95,9 +90,7 @@ class _ChatReader:
         if not isinstance(value, Mapping | list | tuple):
             return value
         if depth >= self._limits.max_nesting:
-            raise InputError(
-                f"{path[:80]} is nested deeper than limits.max_nesting ({self._limits.max_nesting})"
-            )
+            raise too_deep(path[:80], self._limits)
         if isinstance(value, Mapping):
             return {
                 self._key(key, path): self.tree(item, f"{path}.{key}", depth + 1)
@@ -111,20 +104,18 @@ class _ChatReader:
     def _count(self, characters: int, path: str) -> None:
         self._characters += characters
         if self._characters > self._limits.max_text_chars:
-            raise InputError(
-                f"the chat has {self._characters:,} characters up to {path[:80]}, "
-                f"but limits.max_text_chars is {self._limits.max_text_chars:,}"
-            )
+            finding = f"the chat has {self._characters:,} characters up to {path[:80]}"
+            raise over_limit(finding, self._limits, "max_text_chars")
 
-    def _message(self, value: object, path: str) -> dict[str, Any]:
+    def _message(self, value: object, path: str) -> dict[str, object]:
         message = check_mapping(value, path)
         for key in message:
-            # Templates read keys of their own, so only a near miss of a usual one is refused.
-            _refuse_near_miss(check_name(key, f"a key of {path}"), _MESSAGE_KEYS, path, "key")
+            # Templates read keys of their own, so only a likely typo of a usual key is refused.
+            _refuse_typo(check_name(key, f"a key of {path}"), _MESSAGE_KEYS, path, "key")
         _check_role(message.get("role"), path)
         if message.get("content") is None and message["role"] in _ROLES - {"assistant"}:
             raise InputError(f"{path}.content is missing; a {message['role']} message needs it")
-        checked: dict[str, Any] = {}
+        checked: dict[str, object] = {}
         for key, item in message.items():
             if key == "content" and not (item is None or isinstance(item, str)):
                 parts = check_list(item, f"{path}.content", "parts, or a string")
@@ -137,49 +128,34 @@ class _ChatReader:
                 checked[key] = self.tree(item, f"{path}.{key}")
         return checked
 
-    def _part(self, value: object, path: str) -> dict[str, Any]:
+    def _part(self, value: object, path: str) -> object:
         part = check_mapping(value, path)
         kind = check_name(part.get("type"), f"{path}.type")
         check_keys([kind], _PARTS, path, noun="part type")
         if kind == "text":
             check_text(part.get("text"), f"{path}.text", self._limits)
-            checked: dict[str, Any] = self.tree(part, path)
-            return checked
+            return self.tree(part, path)
         self._items += 1
         if self._items > self._limits.max_media_items:
-            raise InputError(
-                f"{path} is media item {self._items}, "
-                f"but limits.max_media_items is {self._limits.max_media_items}"
-            )
+            raise over_limit(f"{path} is media item {self._items}", self._limits, "max_media_items")
         return dict(copy_tree(part, path, self._limits) if self._copy_media else part)
 
 
-def _plain_roles(messages: Sequence[Any]) -> set[str] | None:
-    """The roles, if each message is only a role and a string, as nearly all are.
+def _plain_length(messages: Sequence[Mapping[str, str]]) -> int | None:
+    """The total length of the text, if each message is just a standard role and a valid string.
 
-    A long chat is read again at each turn, so this keeps its loops out of Python.
+    This is the fast path for the usual chat, which is checked again at each turn, so it avoids
+    loops in Python. For any other chat the result is `None`, and the full checks apply.
     """
-    try:
-        is_plain = (
-            set(map(type, messages)) == {dict}
-            and set(map(len, messages)) == {2}
-            and set(map(type, map(_CONTENT, messages))) == {str}
-        )
-        return set(map(_ROLE, messages)) if is_plain else None
-    except (KeyError, TypeError):
+    if set(map(type, messages)) != {dict} or set(map(len, messages)) != {2}:
         return None
-
-
-def _plain_characters(messages: Sequence[Any]) -> int | None:
-    """The length of the text, if every message is plain and valid."""
-    roles = _plain_roles(messages)
-    if roles is None or not roles <= _ROLES or set(map(type, roles)) != {str}:
-        return None
-    texts = list(map(_CONTENT, messages))
     try:
+        roles, texts = set(map(_ROLE, messages)), list(map(_CONTENT, messages))
+        if not roles <= _ROLES or {*map(type, roles), *map(type, texts)} != {str}:
+            return None
         for text in filterfalse(str.isascii, texts):
             text.encode()
-    except UnicodeEncodeError:
+    except (KeyError, TypeError, UnicodeEncodeError):
         return None
     return sum(map(len, texts))
 
@@ -188,10 +164,10 @@ def _check_role(role: object, path: str) -> None:
     # A template prints the role between control tokens, so it has to be a plain word.
     if not isinstance(role, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,63}", role):
         raise InputError(f"{path}.role must be a word such as 'user', not {describe(role)}")
-    _refuse_near_miss(role, _ROLES, path, "role")
+    _refuse_typo(role, _ROLES, path, "role")
 
 
-def _refuse_near_miss(name: str, usual: frozenset[str], path: str, noun: str) -> None:
+def _refuse_typo(name: str, usual: frozenset[str], path: str, noun: str) -> None:
     if name not in usual:
         import difflib
 

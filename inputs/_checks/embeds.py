@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from promptwire.inputs._errors import InputError
 from promptwire.inputs._keys import describe
-from promptwire.inputs._limits import Limits
+from promptwire.inputs._limits import Limits, over_limit
 from promptwire.inputs._system import Tensor, is_array, is_tensor
 
 
 def check_embeds(value: object, path: str, limits: Limits, *, copy: bool) -> Tensor:
-    """A detached, finite `(length, hidden size)` tensor on the CPU."""
+    """Check embeddings, and return them as a detached `(length, hidden size)` CPU tensor."""
     if not (is_tensor(value) or is_array(value)):
         raise InputError(f"{path} must be a tensor or a NumPy array, not {describe(value)}")
     import torch
@@ -17,10 +17,9 @@ def check_embeds(value: object, path: str, limits: Limits, *, copy: bool) -> Ten
     if is_tensor(value) and (value.layout != torch.strided or value.is_nested or value.is_meta):
         raise InputError(f"{path} must be a dense tensor with values, not sparse, nested or meta")
     _check_shape(tuple(value.shape), path, limits)
-    if not (
-        value.is_floating_point() if isinstance(value, torch.Tensor) else value.dtype.kind == "f"
-    ):
-        raise InputError(f"{path} must have a float dtype, not {value.dtype}")
+    dtype = value.dtype
+    if not (dtype.is_floating_point if isinstance(dtype, torch.dtype) else dtype.kind == "f"):
+        raise InputError(f"{path} must have a float dtype, not {dtype}")
 
     if is_tensor(value):
         # torch has few operations for 8-bit floats, and float32 holds each of them exactly.
@@ -37,7 +36,7 @@ def check_embeds(value: object, path: str, limits: Limits, *, copy: bool) -> Ten
 
 
 def check_finite(rows: Tensor, path: str, when: str = "") -> None:
-    """Refuse the first NaN or infinity. `when` ends the error, as in " in float16"."""
+    """Raise `InputError` for a NaN or an infinity. `when` adds context, such as " in float16"."""
     finite = rows.isfinite()
     if not finite.all():
         row, column = (~finite).nonzero()[0].tolist()
@@ -55,6 +54,4 @@ def _check_shape(shape: tuple[int, ...], path: str, limits: Limits) -> None:
     if 0 in shape:
         raise InputError(f"{path} has shape {shape}, which is empty; a prompt needs a row")
     if shape[-2] > limits.max_token_ids:
-        raise InputError(
-            f"{path} has {shape[-2]:,} rows, but limits.max_token_ids is {limits.max_token_ids:,}"
-        )
+        raise over_limit(f"{path} has {shape[-2]:,} rows", limits, "max_token_ids")

@@ -1,14 +1,20 @@
-"""The shape of a prompt's media, uuids and processor options. No item is opened here."""
+"""Checks of the structure of a prompt's media, uuids and processor options. No item is opened."""
 
 import numbers
 from collections.abc import Mapping
-from typing import Any, Final
+from typing import Final
 
 from promptwire.inputs._errors import InputError
 from promptwire.inputs._keys import check_keys, join_path
-from promptwire.inputs._limits import Limits
+from promptwire.inputs._limits import Limits, over_limit
 from promptwire.inputs._system import is_array, is_image, is_tensor
-from promptwire.inputs._values import check_list, check_mapping, check_name, copy_tree
+from promptwire.inputs._values import (
+    check_list,
+    check_mapping,
+    check_name,
+    check_options,
+    copy_tree,
+)
 
 MODALITIES: Final = ("image", "audio", "video")
 MEDIA_KEYS = frozenset({"multi_modal_data", "multi_modal_uuids", "mm_processor_kwargs"})
@@ -19,22 +25,21 @@ _MAX_BATCH = 2**16
 
 def check_media(
     given: Mapping[str, object], path: str, limits: Limits, *, copy: bool, complete: bool
-) -> dict[str, Any]:
-    """The media keys of a prompt in normal form, less the empty ones.
+) -> dict[str, object]:
+    """Check the media keys of a prompt, and return those that are not empty in normal form.
 
-    `complete` says that the prompt has no other source of items, so the uuids can be counted.
+    `complete` means that the prompt has no other source of items, such as the parts of a chat, so
+    there must be as many uuids as items.
     """
-    data_place, uuid_place = (
-        join_path(path, "multi_modal_data"),
-        join_path(path, "multi_modal_uuids"),
-    )
+    data_path = join_path(path, "multi_modal_data")
+    uuid_path = join_path(path, "multi_modal_uuids")
     uuids = {
         modality: names
-        for modality, value in _by_modality(given.get("multi_modal_uuids"), uuid_place).items()
-        if (names := _uuids(value, f"{uuid_place}[{modality!r}]"))
+        for modality, value in _by_modality(given.get("multi_modal_uuids"), uuid_path).items()
+        if (names := _uuids(value, f"{uuid_path}[{modality!r}]"))
     }
     data: dict[str, list[object]] = {}
-    for modality, value in _by_modality(given.get("multi_modal_data"), data_place).items():
+    for modality, value in _by_modality(given.get("multi_modal_data"), data_path).items():
         if value is None:
             items: list[object] = [None] * len(uuids.get(modality, ()))
         else:
@@ -44,37 +49,26 @@ def check_media(
 
     count = sum(map(len, data.values()))
     if count > limits.max_media_items:
-        raise InputError(
-            f"{data_place} has {count} items, "
-            f"but limits.max_media_items is {limits.max_media_items}"
-        )
+        raise over_limit(f"{data_path} has {count} items", limits, "max_media_items")
     for modality in MODALITIES:
         items, names = data.get(modality, []), uuids.get(modality, [])
         if names and (complete or items) and len(names) != len(items):
             raise InputError(
-                f"{uuid_place}[{modality!r}] has {len(names)} entries, "
+                f"{uuid_path}[{modality!r}] has {len(names)} entries, "
                 f"but multi_modal_data has {len(items)} {modality} items"
             )
         for i, item in enumerate(items):
-            item_place = f"{data_place}[{modality!r}][{i}]"
+            item_path = f"{data_path}[{modality!r}][{i}]"
             if item is None and not (names and names[i]):
-                raise InputError(f"{item_place} is None, and has no uuid to find it by")
+                raise InputError(f"{item_path} is None, and has no uuid to find it by")
             if copy:
-                items[i] = copy_tree(item, item_place, limits)
+                items[i] = copy_tree(item, item_path, limits)
 
     options = given.get("mm_processor_kwargs")
     if options is not None:
         options = check_options(options, join_path(path, "mm_processor_kwargs"), limits)
     checked = {"multi_modal_data": data, "multi_modal_uuids": uuids, "mm_processor_kwargs": options}
     return {key: value for key, value in checked.items() if value}
-
-
-def check_options(value: object, path: str, limits: Limits) -> dict[str, Any]:
-    """A copy of keyword arguments that are passed on to a processor or a template."""
-    for key in check_mapping(value, path):
-        check_name(key, f"a key of {path}")
-    options: dict[str, Any] = copy_tree(value, path, limits)
-    return options
 
 
 def _by_modality(value: object, path: str) -> Mapping[str, object]:
@@ -93,7 +87,7 @@ def _uuids(value: object, path: str) -> list[str | None]:
 
 
 def split_items(modality: str, value: object) -> list[object]:
-    """A new list of the items in a value that is one item or several."""
+    """Return the media items in a value, which may be one item or several, as a new list."""
     if (is_array(value) or is_tensor(value)) and value.ndim == _BATCH_AXES.get(modality):
         # An empty array can have any length, and each row would become an object.
         if len(value) > _MAX_BATCH:

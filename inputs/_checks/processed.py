@@ -1,19 +1,19 @@
-"""Processed inputs: their constructors, and the checks of their shape, as a dict can be edited."""
+"""Constructors and checks of processed inputs. Users can edit them, so they are checked again."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, cast
+from collections.abc import Mapping, Sized
+from typing import cast
 
 from typing_extensions import TypeIs
 
 from promptwire.inputs._checks.checked_types import CheckedRequest
 from promptwire.inputs._checks.embeds import check_embeds
-from promptwire.inputs._checks.media import MODALITIES, check_options
+from promptwire.inputs._checks.media import MODALITIES
 from promptwire.inputs._checks.prompts import check_one_salt, checked_prompt
 from promptwire.inputs._errors import InputError
 from promptwire.inputs._keys import check_keys, checks_keywords, join_path
-from promptwire.inputs._limits import DEFAULT_LIMITS, Limits
+from promptwire.inputs._limits import DEFAULT_LIMITS, Limits, over_limit
 from promptwire.inputs._processed import (
     EMBEDDING_ID,
     EmbedsInputs,
@@ -31,21 +31,28 @@ from promptwire.inputs._values import (
     check_list,
     check_mapping,
     check_name,
+    check_options,
     copy_tree,
 )
 
-_TYPES: dict[str, Any] = {
-    "token": TokenInputs,
-    "embeds": EmbedsInputs,
-    "multimodal": MultiModalInputs,
-}
-_ENCODER_TYPES: dict[str, Any] = {"token": TokenInputs, "multimodal": MultiModalEncDecInputs}
-_DECODER_TYPES: dict[str, Any] = {"token": TokenInputs, "multimodal": MultiModalInputs}
+_TYPES = {"token": TokenInputs, "embeds": EmbedsInputs, "multimodal": MultiModalInputs}
+_ENCODER_TYPES = {"token": TokenInputs, "multimodal": MultiModalEncDecInputs}
+_DECODER_TYPES = {"token": TokenInputs, "multimodal": MultiModalInputs}
 
 
 @checks_keywords
 def token_inputs(prompt_token_ids: TokenIds, cache_salt: str | None = None) -> TokenInputs:
-    """Processed inputs from ids.
+    """Build processed inputs from token ids, without a preprocessor.
+
+    Args:
+        prompt_token_ids: A flat sequence, array or tensor of ids. It is copied.
+        cache_salt: A string that keeps cached work apart from that of other salts.
+
+    Returns:
+        Inputs that a bridge takes in place of a prompt.
+
+    Raises:
+        InputError: There is no id, an id is not an integer from 0 up, or the salt is empty.
 
     >>> token_inputs(range(3), cache_salt="a")
     {'type': 'token', 'prompt_token_ids': [0, 1, 2], 'cache_salt': 'a'}
@@ -56,7 +63,19 @@ def token_inputs(prompt_token_ids: TokenIds, cache_salt: str | None = None) -> T
 
 @checks_keywords
 def embeds_inputs(prompt_embeds: Tensor | Array, cache_salt: str | None = None) -> EmbedsInputs:
-    """Processed inputs from embeddings of shape `(length, hidden size)`."""
+    """Build processed inputs from embeddings, without a preprocessor.
+
+    Args:
+        prompt_embeds: Floats of shape `(length, hidden size)` or `(1, length, hidden size)`. They
+            are copied to the CPU.
+        cache_salt: A string that keeps cached work apart from that of other salts.
+
+    Returns:
+        Inputs that a bridge takes in place of a prompt.
+
+    Raises:
+        InputError: The shape or dtype is wrong, a value is not finite, or the salt is empty.
+    """
     given = {"type": "embeds", "prompt_embeds": prompt_embeds, "cache_salt": cache_salt}
     return cast(EmbedsInputs, checked_inputs(given))
 
@@ -79,13 +98,13 @@ def checked_request(
 def checked_inputs(
     value: object, path: str = "", limits: Limits = DEFAULT_LIMITS, *, copy: bool = True
 ) -> ProcessorInputs:
-    """A copy of processed inputs whose shape is right. What needs the model is left unchecked."""
+    """Check the structure of processed inputs, and return a copy. No check needs the model."""
     given = check_mapping(value, path or "the inputs")
     if "type" in given:
-        return cast(ProcessorInputs, _side(given, _TYPES, path, limits, copy))
+        return cast(ProcessorInputs, _check_side(given, _TYPES, path, limits, copy))
     check_keys(given, ("encoder", "decoder"), path)
     sides = {
-        name: _side(given.get(name), types, join_path(path, name), limits, copy)
+        name: _check_side(given.get(name), types, join_path(path, name), limits, copy)
         for name, types in (("encoder", _ENCODER_TYPES), ("decoder", _DECODER_TYPES))
     }
     check_one_salt(sides, path)
@@ -94,34 +113,37 @@ def checked_inputs(
     return cast(ProcessorInputs, sides)
 
 
-def _side(
-    value: object, types: Mapping[str, Any], path: str, limits: Limits, copy: bool
-) -> dict[str, Any]:
+def _check_side(
+    value: object, types: Mapping[str, object], path: str, limits: Limits, copy: bool
+) -> dict[str, object]:
     given = check_mapping(value, path)
     kind = check_name(given.get("type"), join_path(path, "type"))
     check_keys([kind], types, path, noun="type")
     check_keys(given, types[kind].__annotations__, path)
-    for key in sorted(types[kind].__required_keys__):
+    for key in sorted(vars(types[kind])["__required_keys__"]):
         if given.get(key) is None:
             raise InputError(f"{join_path(path, key)} is missing; {kind} inputs need it")
-    side: dict[str, Any] = {
-        key: _field(kind, key, item, join_path(path, key), limits, copy)
+    side = {
+        key: _check_field(kind, key, item, join_path(path, key), limits, copy)
         for key, item in given.items()
         if item is not None
     }
-    length = len(side["prompt_embeds" if kind == "embeds" else "prompt_token_ids"])
+    lengths = {key: len(item) for key, item in side.items() if isinstance(item, Sized)}
+    length = lengths["prompt_embeds" if kind == "embeds" else "prompt_token_ids"]
     if not length and "encoder_prompt_token_ids" not in side:
         raise InputError(f"{join_path(path, 'prompt_token_ids')} is empty; a prompt needs a token")
     for key in ("prompt_token_ids", "token_type_ids"):
-        if key in side and len(side[key]) != length:
+        if lengths.get(key, length) != length:
             raise InputError(
-                f"{join_path(path, key)} has {len(side[key])} entries, "
+                f"{join_path(path, key)} has {lengths[key]} entries, "
                 f"but the prompt has {length} positions"
             )
     return side
 
 
-def _field(kind: str, key: str, value: object, path: str, limits: Limits, copy: bool) -> object:
+def _check_field(
+    kind: str, key: str, value: object, path: str, limits: Limits, copy: bool
+) -> object:
     if key in ("type", "cache_salt"):
         return check_name(value, path)
     if key == "truncated_tokens":
@@ -138,19 +160,17 @@ def _field(kind: str, key: str, value: object, path: str, limits: Limits, copy: 
     check_keys(mapping, MODALITIES, path, noun="modality")
     count = sum(len(check_list(mapping[name], f"{path}[{name!r}]", "items")) for name in mapping)
     if count > limits.max_media_items:
-        raise InputError(
-            f"{path} has {count:,} items, but limits.max_media_items is {limits.max_media_items}"
-        )
+        raise over_limit(f"{path} has {count:,} items", limits, "max_media_items")
     return {
         modality: [
-            _media_entry(key, entry, f"{path}[{modality!r}][{i}]", limits, copy)
+            _check_entry(key, entry, f"{path}[{modality!r}][{i}]", limits, copy)
             for i, entry in enumerate(entries)
         ]
         for modality, entries in mapping.items()
     }
 
 
-def _media_entry(key: str, entry: object, path: str, limits: Limits, copy: bool) -> object:
+def _check_entry(key: str, entry: object, path: str, limits: Limits, copy: bool) -> object:
     if key == "mm_hashes":
         return check_name(entry, path)
     if key == "mm_placeholders":

@@ -1,7 +1,7 @@
 """Every check of a prompt that needs no model."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar, cast
+from typing import cast
 
 from promptwire.inputs._checks.chat import check_chat
 from promptwire.inputs._checks.checked_types import CheckedPair, CheckedPrompt
@@ -22,7 +22,8 @@ from promptwire.inputs._prompts import (
 from promptwire.inputs._system import is_array, is_tensor
 from promptwire.inputs._values import check_ids, check_name, check_text, copy_tree
 
-# Each kind by the key that marks it. Text is last, because `prompt` is a label on other kinds.
+# The allowed keys of each kind of prompt, under the key that identifies the kind. Text comes
+# last, because other kinds may have `prompt` as a label.
 _KEYS: dict[str, frozenset[str]] = {
     "encoder_prompt": frozenset(ExplicitEncoderDecoderPrompt.__annotations__),
     "messages": frozenset(ChatPrompt.__annotations__),
@@ -33,12 +34,20 @@ _KEYS: dict[str, frozenset[str]] = {
 }
 PROMPT_KEYS = frozenset[str]().union(*_KEYS.values())
 
-_T = TypeVar("_T")
-
 
 @checks_keywords
 def validate_prompt(value: object, *, limits: Limits = DEFAULT_LIMITS) -> Prompt:
-    """Make every check that needs no model, and return the prompt itself.
+    """Run every check of a prompt that needs no model. No media file is opened.
+
+    Args:
+        value: The value to check, such as parsed JSON.
+        limits: The size limits that the prompt must keep to.
+
+    Returns:
+        `value` itself, unchanged, typed as a prompt.
+
+    Raises:
+        InputError: The value is not a valid prompt. The message names the key and the cause.
 
     >>> validate_prompt({"prompt": "Hi", "cache_slat": "a"})
     Traceback (most recent call last):
@@ -51,10 +60,9 @@ def validate_prompt(value: object, *, limits: Limits = DEFAULT_LIMITS) -> Prompt
 def checked_prompt(
     value: object, path: str = "", limits: Limits = DEFAULT_LIMITS, *, copy: bool = True
 ) -> CheckedPrompt:
-    """Check a prompt, and give a copy in normal form that shares nothing with it.
+    """Check a prompt, and return a copy in the normal form that `checked_types.py` describes.
 
-    The copy is a dict with no key set to `None`, ids as a list, embeddings as a 2-D tensor, and
-    a list for each modality. Without `copy`, it shares media, data and tensors with `value`.
+    The copy shares nothing with `value`. With `copy=False`, it shares media, data and tensors.
     """
     if isinstance(value, str):
         return {"prompt": check_text(value, path or "prompt", limits)}
@@ -63,9 +71,9 @@ def checked_prompt(
     given = _given_keys(value, path)
     kind = _kind(given, path)
     if kind == "encoder_prompt":
-        return _pair(given, path, limits, copy)
+        return _check_pair(given, path, limits, copy)
 
-    checked: dict[str, Any] = {}
+    checked: dict[str, object] = {}
     if "prompt" in given:
         checked["prompt"] = check_text(given["prompt"], join_path(path, "prompt"), limits)
     if "cache_salt" in given:
@@ -76,7 +84,7 @@ def checked_prompt(
         checked |= check_media(given, path, limits, copy=copy, complete=complete)
 
     if kind == "prompt_token_ids":
-        checked |= _tokens(given, path, limits, may_be_empty="multi_modal_data" in checked)
+        checked |= _check_tokens(given, path, limits, may_be_empty="multi_modal_data" in checked)
     elif kind == "prompt_embeds":
         if extra := MEDIA_KEYS.intersection(checked):
             raise InputError(
@@ -95,7 +103,8 @@ def checked_prompt(
     return cast(CheckedPrompt, checked)
 
 
-def _bare_ids(value: _T, path: str) -> _T:
+def _bare_ids(value: object, path: str) -> object:
+    """Accept a value that may be a list of ids, and explain the usual mistakes."""
     subject = path or "the prompt"
     if is_tensor(value) or is_array(value):
         return value
@@ -114,7 +123,7 @@ def _bare_ids(value: _T, path: str) -> _T:
     return value
 
 
-def _given_keys(value: Mapping[Any, Any], path: str) -> dict[str, Any]:
+def _given_keys(value: Mapping[str, object], path: str) -> dict[str, object]:
     if not PROMPT_KEYS.issuperset(value):
         if "input_ids" in value:
             raise InputError(
@@ -150,7 +159,7 @@ def _advice(key: str, kind: str) -> str:
     return f"; it goes with {owner}"
 
 
-def _tokens(
+def _check_tokens(
     given: Mapping[str, object], path: str, limits: Limits, *, may_be_empty: bool
 ) -> dict[str, list[int]]:
     tokens = {
@@ -169,7 +178,7 @@ def _tokens(
     return tokens
 
 
-def _pair(given: Mapping[str, object], path: str, limits: Limits, copy: bool) -> CheckedPair:
+def _check_pair(given: Mapping[str, object], path: str, limits: Limits, copy: bool) -> CheckedPair:
     sides: dict[str, Mapping[str, object]] = {}
     for name, side in given.items():
         # Refused before it is read, so that a pair inside itself cannot recurse.
@@ -189,7 +198,7 @@ def _pair(given: Mapping[str, object], path: str, limits: Limits, copy: bool) ->
 
 
 def check_one_salt(sides: Mapping[str, Mapping[str, object]], path: str) -> None:
-    """Refuse the two sides of a pair if their salts differ. Salts are secrets, so none is shown."""
+    """Refuse a pair whose sides have different salts. Salts are secret, so neither is shown."""
     if len({side["cache_salt"] for side in sides.values() if "cache_salt" in side}) > 1:
         first, second = (join_path(path, f"{name}.cache_salt") for name in sides)
         raise InputError(f"{first} and {second} differ, but a request has one salt")

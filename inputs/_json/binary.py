@@ -2,7 +2,8 @@
 
 import base64
 import zlib
-from typing import Any
+from collections.abc import Mapping
+from importlib import import_module
 
 from promptwire.inputs._errors import InputError
 from promptwire.inputs._keys import describe
@@ -10,7 +11,6 @@ from promptwire.inputs._system import Array, Image, Tensor
 from promptwire.inputs._values import check_int, check_list
 
 _NAME = "value"
-_PALETTE_MODES = ("RGB", "RGBA")
 
 
 def to_base64(data: bytes) -> str:
@@ -52,16 +52,12 @@ def save_array(array: Array, path: str) -> str:
         ) from error
 
 
-def load_safetensors(text: object, path: str, *, as_tensor: bool) -> Any:
+def load_safetensors(text: object, path: str, *, as_tensor: bool) -> "Tensor | Array":
     """The one tensor in a safetensors file, whatever its name, for torch or for NumPy."""
     data = from_base64(text, path)
-    load: Any
-    if as_tensor:
-        from safetensors.torch import load
-    else:
-        from safetensors.numpy import load
+    library = import_module("safetensors.torch" if as_tensor else "safetensors.numpy")
     try:
-        tensors = load(data)
+        tensors: dict[str, Tensor | Array] = library.load(data)
     except Exception as error:  # A bad header, dtype and shape each raise their own type.
         raise InputError(f"{path} cannot be read as safetensors: {error}") from None
     if len(tensors) != 1:
@@ -69,9 +65,9 @@ def load_safetensors(text: object, path: str, *, as_tensor: bool) -> Any:
     return tensors.popitem()[1]
 
 
-def save_image(image: Image) -> dict[str, Any]:
-    """The pixels as they are in memory, since no file format holds every mode."""
-    members: dict[str, Any] = {
+def save_image(image: Image) -> dict[str, object]:
+    """The members that describe an image. Pixels are raw, as no file format holds every mode."""
+    members: dict[str, object] = {
         "mode": image.mode,
         "size": list(image.size),
         "pixels": to_base64(zlib.compress(image.tobytes(), 1)),
@@ -83,7 +79,7 @@ def save_image(image: Image) -> dict[str, Any]:
     return members
 
 
-def image_size(members: dict[str, Any], path: str) -> tuple[int, int]:
+def image_size(members: Mapping[str, object], path: str) -> tuple[int, int]:
     size = check_list(members["size"], f"{path}.size", "two integers")
     if len(size) != 2:
         raise InputError(f"{path}.size must be [width, height]")
@@ -91,13 +87,13 @@ def image_size(members: dict[str, Any], path: str) -> tuple[int, int]:
     return width, height
 
 
-def load_image(members: dict[str, Any], path: str) -> Image:
-    """The caller has checked the size against the limits."""
+def load_image(members: Mapping[str, object], path: str) -> Image:
+    """The image that `save_image` described. The caller must check its size first."""
     import PIL.Image
 
     width, height = image_size(members, path)
     mode = members["mode"]
-    if mode not in PIL.Image.MODES:
+    if not isinstance(mode, str) or mode not in PIL.Image.MODES:
         raise InputError(f"{path}.mode must be a pillow mode such as 'RGB', not {describe(mode)}")
     row = (width + 7) // 8 if mode == "1" else width * len(PIL.Image.new(mode, (1, 1)).tobytes())
     inflater = zlib.decompressobj()
@@ -111,8 +107,8 @@ def load_image(members: dict[str, Any], path: str) -> Image:
     image = PIL.Image.frombytes(mode, (width, height), pixels)
     if "palette" in members:
         palette = from_base64(members["palette"], f"{path}.palette")
-        palette_mode = members.get("palette_mode", "RGB")
-        if mode not in ("P", "PA") or palette_mode not in _PALETTE_MODES:
+        palette_mode = str(members.get("palette_mode", "RGB"))
+        if mode not in ("P", "PA") or palette_mode not in ("RGB", "RGBA"):
             raise InputError(f"{path}.palette must be RGB or RGBA, on an image of mode P or PA")
         if len(palette) % len(palette_mode) or len(palette) > 256 * len(palette_mode):
             raise InputError(f"{path}.palette must hold up to 256 {palette_mode} colours")

@@ -1,31 +1,38 @@
-"""A value in an envelope that states its format, version and kind."""
+"""`to_json` and `from_json`: a value inside an envelope with its format, version and kind."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, TypeAlias, get_args, overload
+from typing import Literal, TypeAlias, TypeGuard, get_args, overload
 
 from promptwire.inputs._checks import checked_inputs, checked_prompt, is_processed
 from promptwire.inputs._errors import InputError
 from promptwire.inputs._json.decoding import decode, params_from_fields
 from promptwire.inputs._json.encoding import encode, encode_params
-from promptwire.inputs._json.text import dump, parse
 from promptwire.inputs._keys import check_keys, describe
 from promptwire.inputs._limits import DEFAULT_LIMITS, Limits
 from promptwire.inputs._processed import ProcessorInputs
 from promptwire.inputs._prompts import Prompt
 from promptwire.inputs._sampling import SamplingParams
+from promptwire.inputs._values import dump, parse
 
 FORMAT = "promptwire"
 VERSION = 1
 Kind: TypeAlias = Literal["prompt", "inputs", "sampling_params"]
 Value: TypeAlias = Prompt | ProcessorInputs | SamplingParams
 
-_KEYS = ("format", "version", "kind", "value")
-
 
 def to_json(value: Value, *, limits: Limits = DEFAULT_LIMITS) -> str:
-    """A prompt, processed inputs or sampling parameters as one line of JSON.
+    """Check a value, and write it as JSON.
 
-    A path stays a path; images, bytes and tensors are written inline.
+    Args:
+        value: A prompt, processed inputs or sampling parameters. A media path stays a path, and
+            images, bytes and tensors are written inline.
+        limits: The size limits that the value must keep to.
+
+    Returns:
+        One line of JSON, which `from_json` reads.
+
+    Raises:
+        InputError: The value is invalid, or holds something that has no JSON form.
 
     >>> to_json({"prompt": "Hi"})
     '{"format": "promptwire", "version": 1, "kind": "prompt", "value": {"prompt": "Hi"}}'
@@ -54,20 +61,31 @@ def from_json(text: str | bytes, kind: None = None, *, limits: Limits = ...) -> 
 def from_json(
     text: str | bytes, kind: Kind | None = None, *, limits: Limits = DEFAULT_LIMITS
 ) -> Value:
-    """The checked value that `to_json` wrote. With `kind`, any other kind is refused.
+    """Read and check a value that `to_json` wrote. No file is opened and nothing is unpickled.
 
-    No file is opened and nothing is unpickled.
+    Args:
+        text: The JSON, as text or as bytes in UTF-8, UTF-16 or UTF-32.
+        kind: The kind of value to expect, which narrows the return type. `None` accepts any.
+        limits: The size limits that the value must keep to.
+
+    Returns:
+        The prompt, processed inputs or sampling parameters.
+
+    Raises:
+        InputError: The text is not valid JSON, has another version or kind, or holds an invalid
+            value.
     """
     if kind is not None:
         check_keys([kind], get_args(Kind), noun="kind")
     return open_envelope(parse(text, "the text", limits), kind, limits)
 
 
-def is_envelope(tree: object) -> bool:
+def is_envelope(tree: object) -> TypeGuard[Mapping[str, object]]:
+    """Whether parsed JSON says that `to_json` wrote it."""
     return isinstance(tree, Mapping) and tree.get("format") == FORMAT
 
 
-def open_envelope(tree: Any, expected: Kind | None, limits: Limits) -> Value:
+def open_envelope(tree: object, expected: Kind | None, limits: Limits) -> Value:
     """The checked value in a parsed envelope."""
     if not is_envelope(tree):
         raise InputError(f'the JSON has no "format": "{FORMAT}", so to_json did not write it')
@@ -77,7 +95,7 @@ def open_envelope(tree: Any, expected: Kind | None, limits: Limits) -> Value:
             f"the JSON's version is {describe(version)}, "
             f"but this release of promptwire reads version {VERSION}"
         )
-    check_keys(tree, _KEYS, "the JSON")
+    check_keys(tree, ("format", "version", "kind", "value"), "the JSON")
     kind = tree.get("kind")
     check_keys([kind], get_args(Kind), "the JSON", noun="kind")
     if expected not in (None, kind):
@@ -91,5 +109,6 @@ def open_envelope(tree: Any, expected: Kind | None, limits: Limits) -> Value:
     return value
 
 
-def _check(value: object, kind: str, limits: Limits) -> None:
-    (checked_inputs if kind == "inputs" else checked_prompt)(value, "", limits, copy=False)
+def _check(value: object, kind: object, limits: Limits) -> None:
+    check = checked_inputs if kind == "inputs" else checked_prompt
+    check(value, "", limits, copy=False)

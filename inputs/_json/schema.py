@@ -3,19 +3,23 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias, get_args
 
+from typing_extensions import is_typeddict
+
 from promptwire.inputs import _processed, _prompts
 from promptwire.inputs._checks import MODALITIES
 from promptwire.inputs._json.document import FORMAT, VERSION, Kind
 from promptwire.inputs._json.tags import MEMBERS, NON_FINITE, TAG
 from promptwire.inputs._sampling import MAX_N, MAX_SEED
 
-_Schema: TypeAlias = dict[str, Any]
+_Schema: TypeAlias = Mapping[str, object]
 
 
 def json_schema() -> dict[str, Any]:
-    """The JSON Schema (draft 2020-12) of what `to_json` writes.
+    """Return the JSON Schema (draft 2020-12) of what `to_json` writes.
 
-    `#/$defs/prompt`, `#/$defs/inputs` and `#/$defs/sampling_params` describe the bare values.
+    Returns:
+        A new dict. Its `#/$defs/prompt`, `#/$defs/inputs` and `#/$defs/sampling_params` describe
+        the values without their envelope.
     """
     envelope: dict[str, _Schema] = {
         "format": {"const": FORMAT},
@@ -88,7 +92,7 @@ def _values() -> dict[str, _Schema]:
     binary = {"type": "string", "contentEncoding": "base64"}
     values = {"type": "array", "items": _ref("value")}
     two = {"minItems": 2, "maxItems": 2}
-    members = {
+    members: dict[str, _Schema] = {
         **dict.fromkeys(("start", "stop", "step"), _number()),
         **dict.fromkeys(("base64", "safetensors", "pixels", "palette"), binary),
         **dict.fromkeys(("offset", "length"), _number(minimum=0)),
@@ -101,14 +105,12 @@ def _values() -> dict[str, _Schema]:
         "info": _ref("mapping"),
         "fields": _ref("sampling_params"),
     }
-    tagged = {
-        f"tagged_{tag}": _object(
-            {TAG: {"const": tag}} | {name: members[name] for name in required + optional},
-            (TAG, *required),
-        )
-        for tag, (required, optional) in MEMBERS.items()
-    }
-    tagged["tagged_dict"]["properties"]["items"] = {"type": "array", "items": values | two}
+    tagged = {}
+    for tag, (required, optional) in MEMBERS.items():
+        own = {TAG: {"const": tag}, **{name: members[name] for name in required + optional}}
+        if tag == "dict":
+            own["items"] = {"type": "array", "items": {**values, **two}}
+        tagged[f"tagged_{tag}"] = _object(own, (TAG, *required))
     plain = {"type": "object", "not": {"required": [TAG]}, "additionalProperties": _ref("value")}
     return tagged | {
         "mapping": _any_of(plain, _ref("tagged_dict")),
@@ -129,19 +131,19 @@ def _values() -> dict[str, _Schema]:
     }
 
 
-def _typed_dict(cls: Any, members: Mapping[str, _Schema]) -> _Schema:
-    required = cls.__required_keys__
-    own = {
-        key: members[key] if key in required else _nullable(members[key])
-        for key in cls.__annotations__
-    }
-    return _object(own, required)
+def _typed_dict(cls: type, members: Mapping[str, _Schema], nulls: Iterable[str] = ()) -> _Schema:
+    """The schema of a TypedDict. A key of `nulls` that the class lacks may be given as null."""
+    required = vars(cls)["__required_keys__"]
+    properties: dict[str, _Schema] = {key: {"type": "null"} for key in sorted(nulls)}
+    for key in cls.__annotations__:
+        properties[key] = members[key] if key in required else _nullable(members[key])
+    return _object(properties, required)
 
 
 def _prompt_kinds() -> dict[str, _Schema]:
     side = _any_of({"type": "string"}, _ref("token_ids"), _ref("TextPrompt"), _ref("TokensPrompt"))
     message = {"allOf": [_ref("mapping"), _any_of({"required": ["role"]}, {"required": [TAG]})]}
-    members = {
+    members: dict[str, _Schema] = {
         **dict.fromkeys(("prompt_token_ids", "token_type_ids"), _ref("token_ids")),
         **dict.fromkeys(("encoder_prompt", "decoder_prompt"), side),
         **dict.fromkeys(("mm_processor_kwargs", "chat_template_kwargs"), _ref("mapping")),
@@ -157,25 +159,15 @@ def _prompt_kinds() -> dict[str, _Schema]:
             _nullable(_any_of(_name(), _sequence(_nullable(_name()))))
         ),
     }
-    classes = (
-        _prompts.TextPrompt,
-        _prompts.TokensPrompt,
-        _prompts.EmbedsPrompt,
-        _prompts.ExplicitEncoderDecoderPrompt,
-        _prompts.DataPrompt,
-        _prompts.ChatPrompt,
-    )
-    kinds = {cls.__name__: _typed_dict(cls, members) for cls in classes}
-    for kind in kinds.values():
-        # A key that is null counts as absent, even where it belongs to another kind.
-        kind["properties"] |= {key: {"type": "null"} for key in members - kind["properties"].keys()}
-        kind["properties"] = dict(sorted(kind["properties"].items()))
+    classes = filter(is_typeddict, get_args(_prompts.Prompt))
+    # A key that is null counts as absent, even where it belongs to another kind.
+    kinds = {cls.__name__: _typed_dict(cls, members, nulls=members) for cls in classes}
     return kinds | {"prompt": _any_of({"type": "string"}, _ref("token_ids"), *map(_ref, kinds))}
 
 
 def _input_kinds() -> dict[str, _Schema]:
     id_keys = ("prompt_token_ids", "token_type_ids", "unexpanded_token_ids")
-    members = {
+    members: dict[str, _Schema] = {
         **dict.fromkeys((*id_keys, "encoder_prompt_token_ids"), _ref("token_ids")),
         **dict.fromkeys(("mm_kwargs", "mm_processor_kwargs"), _ref("mapping")),
         "cache_salt": _name(),
@@ -189,7 +181,7 @@ def _input_kinds() -> dict[str, _Schema]:
         "encoder": _any_of(_ref("TokenInputs"), _ref("MultiModalEncDecInputs")),
         "decoder": _any_of(_ref("TokenInputs"), _ref("MultiModalInputs")),
     }
-    changes: dict[Any, dict[str, _Schema]] = {
+    changes: dict[type, dict[str, _Schema]] = {
         _processed.TokenInputs: {"type": {"const": "token"}},
         _processed.EmbedsInputs: {
             "type": {"const": "embeds"},

@@ -1,4 +1,4 @@
-"""The tagged objects, which stand for the values that JSON has no form for."""
+"""Tagged objects, which represent the values that JSON lacks, such as tuples and tensors."""
 
 TAG = "$promptwire"
 

@@ -1,4 +1,4 @@
-"""Plumbing: lazy imports, optional extras, atomic writes and common prefixes."""
+"""General support: lazy imports, optional extras, atomic writes and common prefixes."""
 
 from promptwire.inputs._system.atomic import replace_file
 from promptwire.inputs._system.extras import needs_extra

@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all."""
+"""Atomic writing of a text file."""
 
 import os
 import uuid
@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def replace_file(path: Path, text: str) -> None:
-    """A crash or a full disk leaves the old file or the new one, never a part."""
+    """Write `text` to `path`. After a crash or on a full disk, the file is all old or all new."""
     path = path.resolve()
     partial = path.with_name(f".{uuid.uuid4().hex}.part")
     try:

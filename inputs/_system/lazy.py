@@ -6,7 +6,7 @@ imports its library only when `typing.get_type_hints` resolves it.
 
 import importlib
 import sys
-from typing import TYPE_CHECKING, Any, ForwardRef, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, ForwardRef, TypeAlias, TypeGuard
 
 if TYPE_CHECKING:
     import numpy
@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     import torch
 
     Tensor: TypeAlias = torch.Tensor
-    Array: TypeAlias = numpy.ndarray[Any, Any]
-    Integer: TypeAlias = numpy.integer[Any]
+    Array: TypeAlias = numpy.ndarray
+    Integer: TypeAlias = numpy.integer
     Image: TypeAlias = PIL.Image.Image
 else:
 
@@ -23,7 +23,7 @@ else:
         def __init__(self, name: str) -> None:
             self._name = name
 
-        def __getattr__(self, attribute: str) -> Any:
+        def __getattr__(self, attribute: str) -> object:
             # Tools such as doctest probe every global for dunder attributes.
             if attribute.startswith("_"):
                 raise AttributeError(attribute)

@@ -1,4 +1,4 @@
-"""Checks and copies of single values. Each error names the path of the value."""
+"""Checks, copies and parsing of single values. Each error names the path of the value."""
 
 from promptwire.inputs._keys import check_keys, checks_keywords, describe, join_path, suggestion
 from promptwire.inputs._values.checks import (
@@ -12,8 +12,9 @@ from promptwire.inputs._values.checks import (
     check_text,
     check_vocabulary,
 )
-from promptwire.inputs._values.copying import check_image_size, copy_tree, shareable
+from promptwire.inputs._values.copying import check_image_size, check_options, copy_tree
 from promptwire.inputs._values.dtypes import check_dtype
+from promptwire.inputs._values.json_text import decode_text, dump, max_value_depth, parse
 
 __all__ = [
     "check_bool",
@@ -26,12 +27,16 @@ __all__ = [
     "check_list",
     "check_mapping",
     "check_name",
+    "check_options",
     "check_text",
     "check_vocabulary",
     "checks_keywords",
     "copy_tree",
+    "decode_text",
     "describe",
+    "dump",
     "join_path",
-    "shareable",
+    "max_value_depth",
+    "parse",
     "suggestion",
 ]

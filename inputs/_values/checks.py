@@ -1,4 +1,8 @@
-"""Checks of single values. Each takes the value's place, and names it in its error."""
+"""Checks of single values.
+
+Each takes the value's `path`, such as `messages[0].role`, and names it in its `InputError`.
+It returns the value as a plain Python type.
+"""
 
 import math
 import numbers
@@ -7,7 +11,7 @@ from typing import Any
 
 from promptwire.inputs._errors import InputError
 from promptwire.inputs._keys import describe
-from promptwire.inputs._limits import DEFAULT_LIMITS, Limits
+from promptwire.inputs._limits import DEFAULT_LIMITS, Limits, over_limit
 from promptwire.inputs._system import is_array, is_tensor
 
 _INT_ONLY = frozenset({int})
@@ -20,12 +24,9 @@ def check_text(value: object, path: str, limits: Limits = DEFAULT_LIMITS) -> str
     if not isinstance(value, str):
         raise InputError(f"{path} must be a string, not {describe(value)}")
     if len(value) > limits.max_text_chars:
-        raise InputError(
-            f"{path} has {len(value):,} characters, "
-            f"but limits.max_text_chars is {limits.max_text_chars:,}"
-        )
+        raise over_limit(f"{path} has {len(value):,} characters", limits, "max_text_chars")
     if not value.isascii():
-        # UTF-32 refuses the same texts in half the time. Slices bound the memory that it takes.
+        # UTF-32 refuses the same texts as UTF-8 in half the time. Slicing limits the memory used.
         for start in range(0, len(value), _SLICE_CHARS):
             try:
                 value[start : start + _SLICE_CHARS].encode("utf-32")
@@ -119,13 +120,11 @@ def check_ids(
 
 def _check_id_count(count: int, path: str, limits: Limits) -> None:
     if count > limits.max_token_ids:
-        raise InputError(
-            f"{path} has {count:,} ids, but limits.max_token_ids is {limits.max_token_ids:,}"
-        )
+        raise over_limit(f"{path} has {count:,} ids", limits, "max_token_ids")
 
 
 def check_vocabulary(ids: Sequence[int], path: str, vocab_size: int) -> None:
-    """Refuse the first id that the model's embedding table has no row for."""
+    """Raise `InputError` for the first id that is outside the model's vocabulary."""
     if ids and max(ids) >= vocab_size:
         index = next(i for i, token in enumerate(ids) if token >= vocab_size)
         raise InputError(

@@ -1,40 +1,39 @@
-"""Copies of what a caller hands over, so that neither side sees the other's changes."""
+"""Deep copies of values, so that later changes by the caller and by promptwire stay apart."""
 
 import io
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any
 
 from promptwire.inputs._errors import InputError
-from promptwire.inputs._limits import DEFAULT_LIMITS, Limits
-from promptwire.inputs._system import Image, Tensor, is_array, is_image, is_tensor
+from promptwire.inputs._limits import DEFAULT_LIMITS, Limits, over_limit, too_deep
+from promptwire.inputs._system import Image, is_array, is_image, is_tensor
+from promptwire.inputs._values.checks import check_mapping, check_name
 
 _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
 
 
-def copy_tree(value: Any, path: str, limits: Limits = DEFAULT_LIMITS) -> Any:
+def copy_tree(value: object, path: str, limits: Limits = DEFAULT_LIMITS) -> Any:
     """Copy nested dicts, lists and tuples, with the arrays, tensors and images inside them.
 
     Any other object is kept as it is. Nesting past the limit, a cycle included, is refused.
     """
     # A part that is referred to twice is copied once, or 64 levels could hold 2**64 copies.
     # Each entry holds its original too, so that no other object can take over the id.
-    copies: dict[int, tuple[object, Any]] = {}
+    copies: dict[int, tuple[object, object]] = {}
 
-    def copy(node: Any, depth: int) -> Any:
+    def copy(node: object, depth: int) -> object:
         if type(node) in _IMMUTABLE:
             return node
         if id(node) not in copies:
             copies[id(node)] = node, copy_new(node, depth)
         return copies[id(node)][1]
 
-    def copy_new(node: Any, depth: int) -> Any:
+    def copy_new(node: object, depth: int) -> object:
         if not isinstance(node, Mapping | list | tuple):
             return _copy_leaf(node, path, limits)
         if depth >= limits.max_nesting:
-            raise InputError(
-                f"{path} is nested deeper than limits.max_nesting ({limits.max_nesting})"
-            )
+            raise too_deep(path, limits)
         if isinstance(node, Mapping):
             return {key: copy(item, depth + 1) for key, item in node.items()}
         items = [copy(item, depth + 1) for item in node]
@@ -45,26 +44,26 @@ def copy_tree(value: Any, path: str, limits: Limits = DEFAULT_LIMITS) -> Any:
     return copy(value, 0)
 
 
-def shareable(tensor: Tensor) -> Tensor:
-    """A copy whose own copies are free: they share its memory until one of them is written."""
-    own = tensor.detach().clone()
-    return own._lazy_clone() if hasattr(own, "_lazy_clone") else own
+def check_options(value: object, path: str, limits: Limits = DEFAULT_LIMITS) -> dict[str, object]:
+    """A copy of keyword arguments that are passed on to a processor, a template or an engine."""
+    for key in check_mapping(value, path):
+        check_name(key, f"a key of {path}")
+    return dict(copy_tree(value, path, limits))
 
 
 def check_image_size(size: tuple[int, int], path: str, limits: Limits) -> None:
+    """Raise `InputError` for an image that is empty or has too many pixels."""
     width, height = size
+    finding = f"{path} has an image of {width}x{height} pixels"
     if width * height > limits.max_image_pixels:
-        raise InputError(
-            f"{path} has an image of {width}x{height} pixels, "
-            f"but limits.max_image_pixels is {limits.max_image_pixels:,}"
-        )
+        raise over_limit(finding, limits, "max_image_pixels")
     if not width * height:
-        raise InputError(f"{path} has an image of {width}x{height} pixels, which is empty")
+        raise InputError(f"{finding}, which is empty")
 
 
-def _copy_leaf(value: Any, path: str, limits: Limits) -> Any:
+def _copy_leaf(value: object, path: str, limits: Limits) -> object:
     if is_tensor(value):
-        return _copy_tensor(value.detach())
+        return value.detach().clone()
     if is_array(value):
         return value.copy()
     if is_image(value):
@@ -72,16 +71,6 @@ def _copy_leaf(value: Any, path: str, limits: Limits) -> Any:
     if isinstance(value, bytearray | memoryview):
         return bytes(value)
     return value
-
-
-def _copy_tensor(tensor: Tensor) -> Tensor:
-    import torch
-
-    # Any other tensor may have a NumPy view, whose writes torch would not see.
-    is_shared = getattr(torch._C, "_is_cow_tensor", None)
-    if is_shared and tensor.layout == torch.strided and is_shared(tensor):
-        return torch._lazy_clone(tensor)
-    return tensor.clone()
 
 
 def _copy_image(image: Image, path: str, limits: Limits) -> Image:
@@ -95,32 +84,31 @@ def _copy_image(image: Image, path: str, limits: Limits) -> Image:
         raise InputError(f"{path} has an image that cannot be decoded: {reason}") from error
 
 
-def _reopened(image: Any, limits: Limits) -> Image | None:
-    """An image that is not decoded yet, opened again on a copy of its file's bytes.
+def _reopened(image: Image, limits: Limits) -> Image | None:
+    """Copy an image that is not decoded yet, by opening a copy of its file's bytes.
 
-    The bridge copies on the event loop, and this leaves the decoding to its worker thread.
+    The bridge copies on the event loop, and this leaves the decoding to its worker thread. The
+    result is `None` if the image cannot be copied in this way.
     """
-    from PIL.Image import open as open_image
+    import PIL.ImageFile
 
-    stream = getattr(image, "fp", None)
-    if stream is None or not image.tile or image.tell():
+    if not isinstance(image, PIL.ImageFile.ImageFile) or image.fp is None:
         return None
+    if not image.tile or image.tell():
+        return None
+    # Pillow opens a camera's MPO file with its JPEG reader.
+    formats = ["JPEG" if image.format == "MPO" else str(image.format)]
     with suppress(Exception):
-        position = stream.tell()
+        position = image.fp.tell()
         try:
-            if stream.seek(0, io.SEEK_END) > limits.max_media_bytes:
+            if image.fp.seek(0, io.SEEK_END) > limits.max_media_bytes:
                 return None
-            stream.seek(0)
-            copy: Any = open_image(io.BytesIO(stream.read()), formats=_same_format(image))
+            image.fp.seek(0)
+            copy = PIL.Image.open(io.BytesIO(image.fp.read()), formats=formats)
         finally:
-            stream.seek(position)
-        # `draft` and edited metadata are not in the file.
+            image.fp.seek(position)
+        # The effect of `draft()` and edited metadata are not in the file.
         state = ("size", "mode", "tile", "info")
         if all(getattr(copy, name) == getattr(image, name) for name in state):
-            return cast(Image, copy)
+            return copy
     return None
-
-
-def _same_format(image: Image) -> list[str]:
-    # Pillow opens a camera's MPO file with its JPEG reader.
-    return ["JPEG" if image.format == "MPO" else str(image.format)]

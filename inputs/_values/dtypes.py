@@ -12,7 +12,7 @@ _DTYPES = {
 
 
 def check_dtype(dtype: object, path: str = "dtype") -> str:
-    """The usual name of a dtype, from any of its names or from torch's object."""
+    """The standard name of a dtype, given one of its aliases or a `torch.dtype`."""
     name = str(dtype).lower().removeprefix("torch.")
     if name not in _DTYPES:
         raise InputError(f"unknown {path} {name[:100]!r}; {suggestion(name, _DTYPES)}")

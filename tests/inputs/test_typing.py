@@ -12,6 +12,7 @@ import promptwire
 CASES = Path(__file__).with_name("typing_cases.py")
 
 
+@pytest.mark.slow
 def test_wrong_prompts_fail_to_type_check_and_right_ones_narrow():
     report = subprocess.run(
         [sys.executable, "-m", "mypy", "--strict", str(CASES)],
@@ -26,7 +27,7 @@ def test_wrong_prompts_fail_to_type_check_and_right_ones_narrow():
 
 @pytest.mark.parametrize("name", promptwire.inputs.__all__)
 def test_type_hints_resolve_in_a_users_module(name):
-    value = getattr(promptwire, name)
+    value = getattr(promptwire.inputs, name)
 
     def users_function(argument: value): ...
 
@@ -39,11 +40,13 @@ def test_type_hints_are_the_real_classes():
     assert promptwire.TokensPrompt.__required_keys__ == {"prompt_token_ids"}
 
 
-def test_checking_a_text_prompt_loads_no_heavy_library():
+def test_checking_and_storing_a_text_prompt_loads_no_heavy_library():
     code = (
         "import sys, promptwire; promptwire.validate_prompt({'prompt': 'Hi'}); "
+        "assert promptwire.from_json(promptwire.to_json({'prompt': 'Hi'})) == {'prompt': 'Hi'}; "
         "promptwire.SamplingParams(); print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "promptwire.inputs" in loaded
-    assert not {"torch", "transformers", "PIL", "vllm", "numpy", "asyncio"} & set(loaded)
+    heavy = {"torch", "transformers", "PIL", "vllm", "numpy", "safetensors", "asyncio"}
+    assert not heavy & set(loaded)

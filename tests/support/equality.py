@@ -1,4 +1,4 @@
-"""A form of any prompt or inputs that `==` can compare, arrays and images included."""
+"""Turns a prompt or inputs, with its arrays and images, into a value that `==` can compare."""
 
 import numpy as np
 import PIL.Image

@@ -11,8 +11,7 @@ from promptwire import (
     token_inputs,
     validate_prompt,
 )
-from promptwire.inputs._checks.processed import checked_inputs
-from promptwire.inputs._checks.prompts import checked_prompt
+from promptwire.inputs._checks import checked_inputs, checked_prompt
 
 ROWS = torch.ones(2, 4)
 USER = {"role": "user", "content": "Hi"}
@@ -107,7 +106,7 @@ def nested(depth):
     ],
     ids=lambda value: value[:40].encode(errors="replace").decode() if type(value) is str else "",
 )
-def test_a_bad_prompt_is_refused_with_its_place_and_cause(prompt, message):
+def test_a_bad_prompt_is_refused_with_its_path_and_cause(prompt, message):
     with pytest.raises(InputError) as raised:
         validate_prompt(prompt)
     assert message in str(raised.value)

@@ -1,4 +1,4 @@
-"""Text that `to_json` did not write gets a value or an error that names the place."""
+"""Text that `to_json` did not write gets a value or an error that says where the fault is."""
 
 import base64
 import json
@@ -24,7 +24,9 @@ def image(**changes):
     return {TAG: "image", "mode": "L", "size": [2, 2], "pixels": pixels} | changes
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"]
+)
 def test_a_bom_crlf_and_wide_encodings_read_like_clean_text(encoding):
     text = json.dumps(json.loads(to_json("café")), indent=1, ensure_ascii=False)
     assert from_json(f"\n{text}\n".replace("\n", "\r\n").encode(encoding)) == "café"
@@ -45,10 +47,11 @@ def test_a_bom_crlf_and_wide_encodings_read_like_clean_text(encoding):
         ("{} {}", "column 4: extra data"),
         (" \n", "file is empty"),
         (b'"caf\xe9"', "not valid UTF-8 .byte 0xE9 at offset 4"),
+        ("[]".encode("utf-16")[:-1], "not valid UTF-16 .byte 0x5D at offset 4"),
         (None, "must be a string or bytes"),
     ],
 )
-def test_bad_json_is_refused_with_its_place(text, message):
+def test_bad_json_is_refused_with_its_position(text, message):
     with pytest.raises(InputError, match=message):
         parse(text, "file")
 

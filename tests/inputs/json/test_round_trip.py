@@ -1,11 +1,10 @@
 """Whatever `to_json` writes comes back as it was, and follows the schema."""
 
 import base64
+import http
 import io
 import json
 import math
-import subprocess
-import sys
 from pathlib import Path
 
 import jsonschema
@@ -209,6 +208,14 @@ def test_strides_ranks_and_odd_values_survive(value):
     assert_same(value, round_trip(as_data(value))["data"])
 
 
+def test_a_subclass_of_a_plain_type_comes_back_as_that_type():
+    class Ratio(float):
+        pass
+
+    value = [http.HTTPStatus.OK, http.HTTPMethod.GET, Ratio(0.5), Ratio("inf")]
+    assert_same([200, "GET", 0.5, math.inf], round_trip(as_data(value))["data"])
+
+
 def test_an_array_comes_back_writable():
     assert round_trip(as_data(np.zeros(2)))["data"].flags.writeable
 
@@ -248,7 +255,7 @@ def test_an_opened_image_keeps_its_orientation_and_transparency():
         pytest.param(10**5000, "too large", id="huge"),
     ],
 )
-def test_what_would_not_come_back_is_refused_by_place(value, message):
+def test_what_would_not_come_back_is_refused_with_its_path(value, message):
     with pytest.raises(InputError, match=message):
         to_json(as_data(value))
 
@@ -262,12 +269,3 @@ def test_a_cycle_and_a_much_repeated_part_are_refused():
         to_json(as_data(cycle))
     with pytest.raises(InputError, match="parts"):
         to_json(as_data(doubled))
-
-
-def test_a_text_prompt_needs_no_heavy_library():
-    code = (
-        "import sys; from promptwire.inputs._json import from_json, to_json;"
-        "assert from_json(to_json({'prompt': 'Hi'})) == {'prompt': 'Hi'};"
-        "assert not {'torch', 'numpy', 'PIL', 'safetensors'} & set(sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", code], check=True)

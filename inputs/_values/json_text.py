@@ -1,4 +1,8 @@
-"""JSON text: a strict reader whose errors have a line and a column, and its writer."""
+"""The only text decoder and the only JSON reader, with the matching writer.
+
+Other folders import them from `_json`. They live here because `SamplingParams`, which `_json`
+depends on, reads a schema with them.
+"""
 
 import json
 import math
@@ -6,7 +10,7 @@ import re
 from typing import Any
 
 from promptwire.inputs._errors import InputError
-from promptwire.inputs._keys import describe, join_path
+from promptwire.inputs._keys import describe
 from promptwire.inputs._limits import DEFAULT_LIMITS, Limits
 
 _TOKEN = re.compile(r'("(?:[^"\\]++|\\.)*+")(\s*+:)?|[\[\]{}]|-?Infinity|NaN|-?\d[\d.eE+-]*+', re.S)
@@ -14,15 +18,9 @@ _TOKEN = re.compile(r'("(?:[^"\\]++|\\.)*+")(\s*+:)?|[\[\]{}]|-?Infinity|NaN|-?\
 _UNSAFE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
 
 
-def value_depth(limits: Limits) -> int:
-    """How deep a value may be: `max_nesting` bounds its parts, which lie a few levels down."""
+def max_value_depth(limits: Limits) -> int:
+    """The depth allowed for a whole value. `max_nesting` applies to parts a few levels down."""
     return limits.max_nesting + 8
-
-
-def member(path: str, key: str) -> str:
-    """The place of a key that may hold anything, in a form that can be printed."""
-    key = key[:100]
-    return join_path(path, key) if key.isprintable() else f"{path}[{key!r}]"
 
 
 def dump(tree: object, *, indent: int | None = None, allow_nan: bool = False) -> str:
@@ -39,13 +37,22 @@ def parse(
     first_line: int = 1,
     allow_nan: bool = False,
 ) -> Any:
-    """The tree of a JSON text. A repeated key, deep nesting and NaN are refused.
+    """Parse JSON strictly.
 
-    `first_line` is the number of the text's first line, where it is a part of a file.
+    Args:
+        source: Text, or bytes that `decode_text` can read.
+        path: What an error calls the text, such as a file's name.
+        limits: Its `max_nesting` bounds the depth.
+        first_line: The number of the first line, if the text is a part of a file.
+        allow_nan: Whether to accept `NaN` and `Infinity`.
+
+    Raises:
+        InputError: The text is empty, is not JSON, repeats a key or is nested too deeply. The
+            message gives the line and the column.
     """
     text = decode_text(source, path)
     # A tagged dict takes three levels of JSON for one of its own.
-    max_depth = 3 * value_depth(limits) + 8
+    max_depth = 3 * max_value_depth(limits) + 8
     try:
         tree = (_WITH_NAN if allow_nan else _STRICT).decode(text)
         if text.count("[") + text.count("{") <= max_depth or _is_within(tree, max_depth):
@@ -62,16 +69,15 @@ def parse(
 
 
 def decode_text(source: str | bytes, path: str) -> str:
-    """UTF-8, or the UTF-16 or UTF-32 that Windows tools write, as text without a BOM."""
+    """Decode UTF-8, UTF-16 or UTF-32 as the `json` module does, and drop a byte order mark."""
     if isinstance(source, str):
         return source.removeprefix("\ufeff")
     if not isinstance(source, bytes | bytearray):
         raise InputError(f"{path} must be a string or bytes, not {describe(source)}")
-    encoding = json.detect_encoding(source)
     try:
-        return source.decode(encoding)
+        return source.decode(json.detect_encoding(source))
     except UnicodeDecodeError as error:
-        name = encoding.removesuffix("-sig").upper()
+        name = error.encoding.upper().removesuffix("-LE").removesuffix("-BE")
         raise InputError(
             f"{path} is not valid {name} (byte 0x{error.object[error.start]:02X} at offset "
             f"{error.start}); save it as UTF-8"
@@ -84,7 +90,7 @@ def _error(text: str, path: str, first_line: int, offset: int, fault: str) -> In
     return InputError(f"{path} is not valid JSON at line {line}, column {column}: {fault}")
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _to_dict(pairs: list[tuple[str, object]]) -> dict[str, object]:
     members = dict(pairs)
     if len(members) != len(pairs):
         raise ValueError
@@ -98,8 +104,8 @@ def _finite(token: str) -> float:
     return number
 
 
-_STRICT = json.JSONDecoder(object_pairs_hook=_object, parse_float=_finite, parse_constant=_finite)
-_WITH_NAN = json.JSONDecoder(object_pairs_hook=_object, parse_float=_finite)
+_STRICT = json.JSONDecoder(object_pairs_hook=_to_dict, parse_float=_finite, parse_constant=_finite)
+_WITH_NAN = json.JSONDecoder(object_pairs_hook=_to_dict, parse_float=_finite)
 
 
 def _is_within(tree: object, max_depth: int) -> bool:
@@ -115,7 +121,7 @@ def _is_within(tree: object, max_depth: int) -> bool:
 
 
 def _locate(text: str, max_depth: int, allow_nan: bool) -> tuple[int, str]:
-    """Find again the fault that a hook of the decoder refused: a hook is told no offset."""
+    """Find the offset and the cause of a refusal by the decoder's hooks, which know no offset."""
     open_keys: list[set[str]] = []
     for found in _TOKEN.finditer(text):
         token = found[0]
