@@ -1,11 +1,11 @@
-"""Hypothesis's entry point, which teaches `st.from_type` our types.
+"""A Hypothesis plugin that registers a strategy for each of our types, for `st.from_type`.
 
-Every user of Hypothesis runs this, so the strategies are imported only when one is asked for.
+Hypothesis loads it in every test run, so the strategies are imported only when one is used.
 """
 
 import importlib
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from promptwire import inputs
 
@@ -31,8 +31,7 @@ def register() -> None:
         register_type_strategy(kind, partial(_strategy, name))
 
 
-def _strategy(name: str, kind: type) -> "SearchStrategy[Any]":
-    drawn: SearchStrategy[Any] = getattr(
-        importlib.import_module("promptwire.testing.strategies"), name
-    )()
-    return drawn
+def _strategy(name: str, kind: type) -> "SearchStrategy[object]":
+    strategies = importlib.import_module("promptwire.testing.strategies")
+    strategy: SearchStrategy[object] = getattr(strategies, name)()
+    return strategy

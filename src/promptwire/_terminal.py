@@ -1,4 +1,4 @@
-"""Text from a user or a model, made safe to write to a terminal."""
+"""Makes text from a user or a model safe to write to a terminal."""
 
 import re
 
@@ -7,7 +7,7 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 
 
 def printable(text: str) -> str:
-    """Spell out each character that a terminal would obey rather than show.
+    """Escape each character that a terminal would interpret instead of displaying.
 
     >>> print(printable("\\x1b[2Jhello"))
     \\x1b[2Jhello

@@ -11,14 +11,14 @@ from pathlib import Path
 
 import atheris
 
-PARTS = ["promptwire.evaluation", "promptwire.profiles", "promptwire.inputs"]
+PARTS = ["promptwire.evaluation", "promptwire._config", "promptwire.inputs"]
 with atheris.instrument_imports(include=PARTS):
+    from promptwire._config.settings import parse_settings
+    from promptwire.evaluation._bridge import engine_options
     from promptwire.evaluation._config import config_of
     from promptwire.evaluation._datasets import dataset_of
-    from promptwire.evaluation._opening import engine_options
     from promptwire.inputs import InputError, UnsupportedError
     from promptwire.inputs._json import dump, parse
-    from promptwire.profiles._files import parse_settings
 
 DATA = Path(__file__).parents[1] / "data" / "evaluation"
 SEEDS = [

@@ -12,8 +12,8 @@ import atheris
 
 with atheris.instrument_imports(include=["promptwire", "yaml", "tomllib"]):
     from promptwire import InputError, UnsupportedError
+    from promptwire._config.settings import parse_settings
     from promptwire.profiles import FlanT5, Generation
-    from promptwire.profiles._files import parse_settings
 
 KEYS = [*FlanT5.model_fields, *Generation.model_fields, "format_version"]
 SEEDS = [

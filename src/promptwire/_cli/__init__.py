@@ -1,4 +1,4 @@
-"""The `promptwire` command: it finds a subcommand, and turns a failure into one line."""
+"""The `promptwire` command: loads a subcommand, and reports a failure as one line."""
 
 import importlib
 import io
@@ -10,18 +10,20 @@ from typing import NoReturn
 
 import click
 
-from promptwire._terminal import printable
+from promptwire._cli.streams import report
 from promptwire.inputs import PromptwireError
 from promptwire.inputs._values import suggestion
 
 _COMMANDS = ("generate", "chat", "inspect", "batch", "eval", "serve")
 
-# What a shell reports for a program that SIGINT or SIGPIPE ended.
+# The exit statuses that a shell reports after SIGINT and SIGPIPE.
 _INTERRUPTED = 130
 _PIPE_CLOSED = 141
 
 
 class _LazyGroup(click.Group):
+    """A command group that imports only the subcommand that is run, to start quickly."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
@@ -42,7 +44,7 @@ def cli() -> None:
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run the command line, and exit."""
-    # Standard error is kept for our own notices and errors, unless the user asks for more.
+    # Keep other libraries' logs off standard error, unless the user has set these variables.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
@@ -56,7 +58,7 @@ def _run(arguments: list[str]) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings(), cli.make_context("promptwire", arguments) as context:
-            warnings.showwarning = lambda message, *_, **__: _report(str(message), "note")
+            warnings.showwarning = lambda message, *_, **__: report(f"note: {message}")
             cli.invoke(context)
         sys.stdout.flush()
     except click.exceptions.Exit as end:
@@ -64,18 +66,13 @@ def _run(arguments: list[str]) -> int:
     except (KeyboardInterrupt, click.Abort):
         return _INTERRUPTED
     except BrokenPipeError:
-        # Python flushes standard output again at exit, and would report the pipe then.
+        # Python flushes standard output again at exit, which would fail and print an error.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
     except click.ClickException as error:
-        _report(error.format_message())
+        report(f"error: {error.format_message()}")
         return error.exit_code
     except (PromptwireError, OSError) as error:
-        _report(str(error))
+        report(f"error: {error}")
         return 1
     return 0
-
-
-def _report(message: str, kind: str = "error") -> None:
-    line = " ".join(part.strip() for part in message.splitlines() if part.strip())
-    print(f"{kind}: {printable(line)}", file=sys.stderr)

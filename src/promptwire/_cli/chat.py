@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import io
+import json
 import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
@@ -30,6 +31,7 @@ _HELP = """\
 /quit        leave, as Ctrl-D does
 Ctrl-C drops the turn that is running. End a line with \\ to go on in the next.
 Start a message with // for a leading slash."""
+_INTERRUPTED = "[interrupted: that turn is not part of the conversation]"
 
 
 @click.command("chat")
@@ -56,24 +58,30 @@ def command(
         for entry in _entries(interactive):
             if entry.strip() in ("/quit", "/exit"):
                 return
-            if interactive:
-                _forgiving(conversation.enter, entry)
-            else:
+            try:
                 conversation.enter(entry)
+            except (KeyboardInterrupt, InputError, UnsupportedError, OSError) as error:
+                # At a terminal, a mistake or Ctrl-C ends the turn but not the conversation.
+                if not interactive or isinstance(error, BrokenPipeError):
+                    raise
+                _note(_INTERRUPTED if isinstance(error, KeyboardInterrupt) else f"error: {error}")
 
 
 class Conversation:
-    """Each turn runs in a fork, so the sessions before it are there to go back to."""
+    """The state of a chat, and the slash commands that act on it.
+
+    Each turn runs in a fork of the session, so /undo and /retry can return to an earlier one.
+    """
 
     def __init__(
         self, bridge: Bridge, params: SamplingParams, system: str | None, load: str | None
     ) -> None:
         self._params = params
         self._limit = bridge.max_model_len
-        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._system = [] if system is None else [{"role": "system", "content": system}]
         self._new_session = bridge.session
         self._start = bridge.session() if load is None else bridge.load_session(load)
-        self._turns: list[tuple[Any, Session]] = []
+        self._turns: list[tuple[object, Session]] = []
         self._images: list[Path] = []
         self._commands: dict[str, Callable[..., None]] = {
             "/help": lambda: _note(_HELP),
@@ -85,8 +93,8 @@ class Conversation:
             "/save": self._save,
         }
         if load is None:
-            # A model with no template should say so before the user has typed anything.
-            bridge.check({"messages": [*self._opening, {"role": "user", "content": "a"}]}, params)
+            # Report a missing chat template before the user has typed anything.
+            bridge.check({"messages": [*self._system, {"role": "user", "content": "a"}]}, params)
 
     @property
     def _session(self) -> Session:
@@ -96,7 +104,7 @@ class Conversation:
         """Act on what the user typed: a command, or a message."""
         if entry.startswith("//") or not entry.startswith("/"):
             images, self._images = self._images, []
-            parts: list[dict[str, Any]] = [{"type": "image", "path": path} for path in images]
+            parts = [{"type": "image", "path": path} for path in images]
             text = check_text(entry.removeprefix("/"), "the message")
             self._send([*parts, {"type": "text", "text": text}] if parts else text)
             return
@@ -114,8 +122,8 @@ class Conversation:
             self._commands[name]()
 
     def _send(self, content: object) -> None:
-        opening = [] if self._session.turns else self._opening
-        messages: list[Any] = [*opening, {"role": "user", "content": content}]
+        system = [] if self._session.turns else self._system
+        messages: list[Any] = [*system, {"role": "user", "content": content}]
         session, last = self._session.fork(), ""
         on_terminal = sys.stdout.isatty()
         try:
@@ -167,54 +175,40 @@ class Conversation:
         _note(f"saved to {path}")
 
 
-def _forgiving(action: Callable[[str], None], entry: str) -> None:
-    """At a terminal, a mistake or Ctrl-C costs one turn and not the conversation."""
-    try:
-        action(entry)
-    except KeyboardInterrupt:
-        _note("[interrupted: that turn is not part of the conversation]")
-    except BrokenPipeError:
-        raise
-    except (InputError, UnsupportedError, OSError) as error:
-        _note(f"error: {error}")
-
-
 def _entries(interactive: bool) -> Iterator[str]:
-    """Each message or command, with lines that end in a backslash joined to the next."""
-    lines: list[str] = []
-    source = _typed_lines(lambda: "... " if lines else "> ") if interactive else _piped_lines()
-    for line in source:
-        lines.append(line.removesuffix("\\"))
-        if not line.endswith("\\"):
-            entry = "\n".join(lines)
-            lines.clear()
-            if entry.strip():
-                yield entry
-    if "".join(lines).strip() and not interactive:
-        yield "\n".join(lines)
+    """Each message or command. A line that ends in a backslash continues on the next."""
+    piped = None if interactive else _piped_lines()
+    entry = ""
+    while (line := next(piped, None) if piped else _ask("... " if entry else "> ")) is not None:
+        if line.endswith("\\"):
+            entry += line.removesuffix("\\") + "\n"
+            continue
+        if (entry + line).strip():
+            yield entry + line
+        entry = ""
+    if entry.strip() and not interactive:
+        yield entry.removesuffix("\n")
 
 
-def _typed_lines(prompt: Callable[[], str]) -> Iterator[str]:
+def _ask(prompt: str) -> str | None:
+    """Read a line from the terminal. `None` means that the user pressed Ctrl-D."""
     with suppress(ImportError):
         import readline  # noqa: F401  # Importing it gives input() editing and history.
-    while True:
-        try:
-            if sys.stdout.isatty():
-                yield input(prompt())
-            else:
-                print(prompt(), end="", file=sys.stderr, flush=True)
-                yield input()
-        except EOFError:
-            _note("")
-            return
+    try:
+        if sys.stdout.isatty():
+            return input(prompt)
+        print(prompt, end="", file=sys.stderr, flush=True)
+        return input()
+    except EOFError:
+        _note("")
+        return None
 
 
 def _piped_lines() -> Iterator[str]:
-    buffer: Any = sys.stdin.buffer
-    start = buffer.peek(2)[:2] if hasattr(buffer, "peek") else b""
-    encoding = "utf-16" if start in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    # The writer may wait for each reply, so decode_text, which needs all the bytes, cannot be used.
+    buffer = cast(io.BufferedReader, sys.stdin.buffer)
     try:
-        for line in io.TextIOWrapper(buffer, encoding=encoding):
+        for line in io.TextIOWrapper(buffer, encoding=json.detect_encoding(buffer.peek(4))):
             yield line.removesuffix("\n")
     except UnicodeDecodeError:
         raise InputError("standard input is not UTF-8 text") from None

@@ -4,15 +4,11 @@ from typing import Any
 
 import click
 
-from promptwire._cli.model_options import _bridge_options, _engine_flags
-from promptwire._option_groups import Callback, add_group
+from promptwire._cli.options import engine_options
+from promptwire._cli.streams import report
 from promptwire._terminal import printable
 
 _SHOWN_ERRORS = 3
-
-
-def _engine_options(command: Callback) -> Callback:
-    return add_group(command, "engine", _engine_flags(), _bridge_options)
 
 
 @click.command()
@@ -25,7 +21,7 @@ def _engine_options(command: Callback) -> Callback:
     metavar="NAME=VALUE",
     help="Change a setting, such as runner.tp=2. VALUE is YAML. Repeatable.",
 )
-@_engine_options
+@engine_options
 @click.option(
     "--concurrency", type=click.IntRange(1), metavar="N", help="Samples at once.  [default: 128]"
 )
@@ -53,12 +49,12 @@ def command(
         overrides=dict(map(_change, changes)),
         overwrite=overwrite,
         progress=progress,
-        notify=lambda note: _say(f"note: {note}"),
+        notify=lambda note: report(f"note: {note}"),
         **options,
     )
     for name, dataset in summary.datasets.items():
         for error in dataset.errors[:_SHOWN_ERRORS]:
-            _say(f"{name}: samples[{error.line - 1}]: {error.message}")
+            report(f"{name}: samples[{error.line - 1}]: {error.message}")
         click.echo(printable(str(summary.output_dir / f"{name}.eval-generated.json")))
     if summary.failed:
         total = sum(dataset.rows for dataset in summary.datasets.values())
@@ -67,8 +63,8 @@ def command(
         )
 
 
-def _change(text: str) -> tuple[str, Any]:
-    from promptwire.profiles._files import parse_settings
+def _change(text: str) -> tuple[str, object]:
+    from promptwire._config.settings import parse_settings
 
     name, equals, value = text.partition("=")
     if not (name and equals):
@@ -77,7 +73,3 @@ def _change(text: str) -> tuple[str, Any]:
     if value.startswith("*"):
         return name, value
     return name, parse_settings(f"value: {value}", "YAML", f"--set {name}")["value"]
-
-
-def _say(message: str) -> None:
-    click.echo(printable(" ".join(message.splitlines())), err=True)

@@ -1,4 +1,4 @@
-"""`promptwire generate`: one prompt in, its reply out as it comes."""
+"""`promptwire generate`: stream the reply to one prompt."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -7,7 +7,7 @@ from contextlib import closing
 import click
 
 from promptwire._cli.options import ModelOptions, SamplingOptions, model_options, sampling_options
-from promptwire._cli.standard_input import read_standard_input
+from promptwire._cli.streams import read_standard_input
 from promptwire._cli.trace import Trace, tracing
 from promptwire._terminal import printable
 from promptwire.engine_bridge import Delta
@@ -27,35 +27,24 @@ def command(
 ) -> None:
     """Continue a prompt, and stream the reply to standard output."""
     if text is None or text == "-":
-        text = _piped_prompt()
+        if sys.stdin is None or sys.stdin.isatty():
+            raise click.UsageError("give a prompt with -p, or pipe one to standard input")
+        if not (text := read_standard_input()):
+            raise click.UsageError("standard input is empty; give a prompt there, or with -p")
     prompt: Prompt = {"messages": [{"role": "user", "content": text}]} if chat else text
     validate_prompt(prompt)
     with tracing(save=traced) as trace, model.bridge() as bridge:
         trace.step_done("load", model=model.name, engine=bridge.capabilities.name)
         params = sampling.params(bridge.capabilities, model.profile)
         with closing(bridge.generate(prompt, params)) as deltas:
-            _write(_in_order(_timed(deltas, trace)))
+            _write(_texts_in_order(deltas, trace))
 
 
-def _piped_prompt() -> str:
-    if sys.stdin is None or sys.stdin.isatty():
-        raise click.UsageError("give a prompt with -p, or pipe one to standard input")
-    text = read_standard_input()
-    if not text:
-        raise click.UsageError("standard input is empty; give a prompt there, or with -p")
-    return text
-
-
-def _timed(deltas: Iterable[Delta], trace: Trace) -> Iterator[Delta]:
+def _texts_in_order(deltas: Iterable[Delta], trace: Trace) -> Iterator[str]:
+    """Stream the first reply. If a profile asks for several, the others follow on new lines."""
+    later: dict[int, list[str]] = {}
     for count, delta in enumerate(deltas):
         trace.step_done("token" if count else "first token", token_ids=delta.token_ids)
-        yield delta
-
-
-def _in_order(deltas: Iterable[Delta]) -> Iterator[str]:
-    """The first reply as it comes. A profile may ask for more, which follow on new lines."""
-    later: dict[int, list[str]] = {}
-    for delta in deltas:
         if delta.index == 0:
             yield delta.text
         else:
@@ -71,6 +60,6 @@ def _write(pieces: Iterable[str]) -> None:
         for last in filter(None, pieces):
             print(printable(last) if on_terminal else last, end="", flush=True)
     finally:
-        # An error, or the shell's prompt, starts on a line of its own.
+        # End the line, so that an error or the shell's prompt starts on a new one.
         if last and not last.endswith("\n"):
             print(flush=True)

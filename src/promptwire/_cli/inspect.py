@@ -6,14 +6,14 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import click
 
+from promptwire._cli.inspect_view import draw
 from promptwire._cli.options import ModelOptions, preprocessor_options
-from promptwire._cli.standard_input import read_standard_input
-from promptwire._cli.token_view import draw
-from promptwire.inputs import DEFAULT_LIMITS, ContextLengthError, InputError
+from promptwire._cli.streams import read_limited, read_standard_input
+from promptwire.inputs import DEFAULT_LIMITS, ContextLengthError
 from promptwire.inputs._checks import checked_request
 from promptwire.inputs._json import decode, is_envelope, open_envelope, parse
 
@@ -63,7 +63,7 @@ def command(
     if text == "-":
         text = read_standard_input()
 
-    from promptwire._cli.inspection import inspect_prompt
+    from promptwire._cli.inspect_report import inspect_prompt
 
     preprocessor = model.preprocessor()
     if file is None:
@@ -83,11 +83,8 @@ def command(
 
 def _read_prompt(file: BinaryIO) -> object:
     name = str(getattr(file, "name", "<stdin>")).replace("<stdin>", "standard input")
-    data = file.read(DEFAULT_LIMITS.max_media_bytes + 1)
-    if len(data) > DEFAULT_LIMITS.max_media_bytes:
-        raise InputError(f"{name} has more than {DEFAULT_LIMITS.max_media_bytes:,} bytes")
-    tree = parse(data, name)
-    prompt: Any
+    tree = parse(read_limited(file, name, DEFAULT_LIMITS.max_media_bytes), name)
+    prompt: object
     if is_envelope(tree):
         prompt = open_envelope(tree, None, DEFAULT_LIMITS)
     elif isinstance(tree, list) and tree and isinstance(tree[0], dict):
@@ -96,7 +93,7 @@ def _read_prompt(file: BinaryIO) -> object:
         prompt = {"data": tree, "data_format": "openai-chat"}
     else:
         prompt = decode(tree)
-    # A wrong file should not wait for the tokenizer to load.
+    # Report a wrong prompt now, not after the tokenizer has loaded.
     return checked_request(prompt, "", DEFAULT_LIMITS)
 
 
@@ -106,21 +103,21 @@ def _build_prompt(
     media: dict[str, list[Path]],
     chat: bool,
     system: str | None,
-) -> dict[str, Any]:
+) -> dict[str, object]:
     from promptwire.preprocess import pipeline_of
 
     if chat or system is not None:
-        parts: list[dict[str, Any]] = [
+        parts: list[dict[str, object]] = [
             {"type": modality, "path": path} for modality, paths in media.items() for path in paths
         ]
         content = [*parts, {"type": "text", "text": text}] if parts else text
-        opening = [] if system is None else [{"role": "system", "content": system}]
-        return {"messages": [*opening, {"role": "user", "content": content}]}
+        first = [] if system is None else [{"role": "system", "content": system}]
+        return {"messages": [*first, {"role": "user", "content": content}]}
     if not media:
         return {"prompt": text}
     pipeline = pipeline_of(preprocessor)
     if not pipeline.media.encodes_audio:
-        # Text that places no item itself gets them all before it.
+        # If the text has no placeholder, put one for each item in front of it.
         spellings = {modality: pipeline.media.spelling(modality) for modality in media}
         if not any(spelling in text for spelling in spellings.values()):
             text = "".join(spellings[m] * len(paths) for m, paths in media.items()) + text

@@ -10,24 +10,24 @@ import click
 
 
 class Trace:
-    """Steps that follow one another: each lasts from the end of the one before."""
+    """A record of consecutive steps. Each step starts when the previous one ended."""
 
     def __init__(self) -> None:
         self.events: list[dict[str, object]] = []
         self._start = self._last = time.perf_counter()
 
-    def step_done(self, name: str, **facts: object) -> None:
+    def step_done(self, name: str, **details: object) -> None:
         now = time.perf_counter()
         span = {"ts": (self._last - self._start) * 1e6, "dur": (now - self._last) * 1e6}
         self.events.append(
-            {"name": name, "ph": "X", "pid": os.getpid(), "tid": 0, **span, "args": facts}
+            {"name": name, "ph": "X", "pid": os.getpid(), "tid": 0, **span, "args": details}
         )
         self._last = now
 
 
 @contextmanager
 def tracing(*, save: bool) -> Iterator[Trace]:
-    """With `save`, the trace goes to a new file in this folder, also if the run is cut short."""
+    """Yield a trace. With `save`, write it to a new file at the end, even after an error."""
     trace = Trace()
     if not save:
         yield trace

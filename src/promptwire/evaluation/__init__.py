@@ -3,10 +3,6 @@
 from promptwire.inputs._system import needs_extra
 
 with needs_extra("eval", "An evaluation run"):
-    # First, or the profiles' reader, which is shared, would ask for its own extra.
-    import pydantic_settings  # noqa: F401
-    import yaml  # noqa: F401
-
     from promptwire.evaluation._run import EvaluationSummary, run_evaluation
 
 __all__ = ["EvaluationSummary", "run_evaluation"]

@@ -1,10 +1,9 @@
-"""The `_config.json` that the tool leaves beside its results: the config, sizes and times."""
+"""Writes `_config.json` in llm-jp-eval-inference's format: the config, sizes and times."""
 
 import time
 from pathlib import Path
-from typing import Any
 
-from promptwire.batch._records import BatchSummary
+from promptwire.batch import BatchSummary
 from promptwire.engine_bridge import AsyncBridge
 from promptwire.evaluation._datasets import Dataset
 from promptwire.inputs._json import dump
@@ -15,13 +14,15 @@ _GREATEST = ("max_input_len", "max_output_len", "max_seq_len")
 
 
 class RunRecord:
-    def __init__(self, config: dict[str, Any], model: str, started: float) -> None:
+    """The sizes and times of a run, collected dataset by dataset."""
+
+    def __init__(self, config: dict[str, object], model: str, started: float) -> None:
         self._config = config
         self._last = started
-        self._prompts_config: Any = {}
+        self._prompts_config: object = {}
         self._profiles: dict[str, dict[str, int]] = {}
         self._seconds: dict[str, float] = {}
-        self._benchmark: dict[str, Any] = {"model": model}
+        self._benchmark: dict[str, object] = {"model": model}
         self._start_seconds = 0.0
 
     def engine_started(self, bridge: AsyncBridge) -> None:
@@ -57,5 +58,6 @@ class RunRecord:
         replace_file(path, dump(tree, indent=1, allow_nan=True) + "\n")
 
     def _lap(self) -> float:
+        """The seconds since the previous call, or since the run started."""
         before, self._last = self._last, time.monotonic()
         return self._last - before

@@ -1,27 +1,28 @@
-"""What a config asks for, in our own terms, whichever of the tool's modules it was written for."""
+"""The settings of a config in promptwire's terms, the same for all three kinds of config."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from promptwire.inputs import SamplingParams
 
 
 class EngineSetting(NamedTuple):
-    """A setting of how the model is run, as each engine spells it."""
+    """A setting of the config that becomes `engine_options`, which differ by engine."""
 
-    place: str
-    options: dict[str, dict[str, Any]]
+    key: str
+    options: Mapping[str, Mapping[str, object]]
     """The `engine_options` that it becomes, by the engine's name."""
     changes_replies: bool = False
-    """An engine that lacks it is refused. Otherwise that is only reported."""
+    """If true, it is an error that an engine lacks the setting. If false, the user gets a note."""
 
 
 @dataclass(kw_only=True)
 class ModelSettings:
-    """The model's section and the generation section."""
+    """The model, engine and generation settings. A `key` is a setting's dotted name."""
 
     model: str | None
-    model_place: str
+    model_key: str
     params: SamplingParams
     tokenizer: str | None = None
     revision: str | None = None
@@ -29,19 +30,19 @@ class ModelSettings:
     dtype: str = "auto"
     device: str | None = None
     max_model_len: int | None = None
-    max_model_len_place: str | None = None
-    """Where the file states `max_model_len`, if it does."""
-    most_tokens: int | None = None
+    max_model_len_key: str | None = None
+    """The setting that gave `max_model_len`, or `None` if it is the default."""
+    max_tokens_cap: int | None = None
     """A cap on each dataset's `output_length`."""
-    fixed_tokens: int | None = None
-    """Stands in for each dataset's `output_length`."""
+    max_tokens_override: int | None = None
+    """Replaces each dataset's `output_length`."""
     engine_settings: list[EngineSetting] = field(default_factory=list)
     unused: dict[str, list[str]] = field(default_factory=dict)
-    """The settings that do not apply, by the reason why."""
+    """The keys of the settings that are not applied, grouped by the reason."""
 
-    def set_aside(self, reason: str, *places: str) -> None:
-        if places:
-            self.unused.setdefault(reason, []).extend(places)
+    def mark_unused(self, reason: str, *keys: str) -> None:
+        if keys:
+            self.unused.setdefault(reason, []).extend(keys)
 
 
 NO_EFFECT = "they change no reply here"

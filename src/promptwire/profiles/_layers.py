@@ -1,18 +1,20 @@
-"""Where a profile's values come from, strongest first, and which source a wrong one came from."""
+"""The sources of a profile's values, such as arguments, environment variables and a file.
+
+Each source becomes a `Layer`. A field takes its value from the first layer that has one, and an
+error names that layer's source.
+"""
 
 import contextlib
-import dataclasses
-import json
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from typing import NamedTuple
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
+from promptwire._config.settings import Generation, parse_settings
 from promptwire.inputs import InputError, UnsupportedError
+from promptwire.inputs._json import parse
 from promptwire.inputs._values import check_keys, check_mapping, describe, suggestion
-from promptwire.profiles._files import parse_settings
-from promptwire.profiles._generation import Generation
 
 FORMAT_VERSION = 1
 PREFIXES = ("PROMPTWIRE", "OPENLLM")
@@ -20,48 +22,52 @@ PREFIXES = ("PROMPTWIRE", "OPENLLM")
 _SECTIONS = ("generation", "generation_config")
 
 
-@dataclasses.dataclass(frozen=True)
-class Layer:
-    """The values of one source, with the generation fields nested."""
+class Layer(NamedTuple):
+    """The values that one source gives."""
 
-    place: str
-    values: dict[str, Any]
+    source: str
+    """How an error names the source, such as "the arguments" or a file's path."""
+    values: dict[str, object]
+    generation: dict[str, object]
 
 
-def layer(place: str, values: Mapping[str, Any], fields: Collection[str], *, open_: bool) -> Layer:
-    """Nest flat or nested values. Unless the profile is `open_`, unknown names are refused."""
-    top: dict[str, Any] = {}
-    generation: dict[str, Any] = {}
+def make_layer(
+    source: str, values: Mapping[str, object], fields: Collection[str], allow_unknown: bool = False
+) -> Layer:
+    """Separate the generation fields, which may be flat or nested, from the profile's `fields`."""
+    layer = Layer(source, {}, {})
 
-    def put(section: dict[str, Any], name: str, value: object) -> None:
+    def put(section: dict[str, object], name: str, value: object) -> None:
         if name in section:
-            raise InputError(f"{name} is given twice in {place}")
+            raise InputError(f"{name} is given twice in {source}")
         section[name] = value
 
     for key, value in values.items():
-        name = _name(key)
+        name = _field_name(key)
         if name in _SECTIONS:
             if isinstance(value, Generation):
                 value = value.model_dump(exclude_unset=True)
-            section = {} if value is None else check_mapping(value, f"{name} in {place}")
-            check_keys(map(_name, section), Generation.model_fields, place, noun="generation field")
+            section = {} if value is None else check_mapping(value, f"{name} in {source}")
+            check_keys(
+                map(_field_name, section), Generation.model_fields, source, noun="generation field"
+            )
             for inner, item in section.items():
-                put(generation, _name(inner), item)
+                put(layer.generation, _field_name(inner), item)
         elif name == "format_version":
             if value != FORMAT_VERSION:
                 raise UnsupportedError(
-                    f"format_version in {place} is {describe(value)}, "
+                    f"format_version in {source} is {describe(value)}, "
                     f"but this promptwire reads version {FORMAT_VERSION}"
                 )
         elif name in Generation.model_fields:
-            put(generation, name, value)
+            put(layer.generation, name, value)
         elif name in fields:
-            put(top, name, value)
-        elif open_:
-            put(top, key, value)
+            put(layer.values, name, value)
+        elif allow_unknown:
+            put(layer.values, key, value)
         else:
-            check_keys([key], [*fields, *Generation.model_fields], place, noun="setting")
-    return Layer(place, top | {"generation": generation})
+            check_keys([key], [*fields, *Generation.model_fields], source, noun="setting")
+    return layer
 
 
 def variable_layers(
@@ -69,15 +75,19 @@ def variable_layers(
     stem: str,
     fields: Mapping[str, FieldInfo],
     other_stems: Collection[str],
-    *,
-    open_: bool,
+    allow_unknown: bool,
 ) -> Iterator[Layer]:
-    """A layer for each field's variable that is set, and then for each JSON variable."""
+    """Yield a layer for each environment variable of the profile, with `..._CONFIG` last.
+
+    A stem is a profile's name as its variables spell it, such as FLAN_T5. `other_stems` are those
+    of all known profiles.
+    """
     known = {name.upper(): (name, field) for name, field in fields.items() if name != "generation"}
     known |= {
         f"GENERATION_{name.upper()}": (name, field)
         for name, field in Generation.model_fields.items()
     }
+    endings = tuple(f"_{name}" for name in (*known, "CONFIG"))
     for prefix in PREFIXES:
         start = f"{prefix}_{stem}_"
         # GEMMA_2_TIMEOUT starts like one of Gemma's variables, but may be another profile's.
@@ -86,40 +96,43 @@ def variable_layers(
             rest = variable.removeprefix(start)
             if rest in (variable, "CONFIG"):
                 continue
+            # The other profile's class need not be imported, so the ending is checked too.
+            is_anothers = rest.endswith(endings) and not rest.startswith("GENERATION_")
             if rest in known:
                 name, field = known[rest]
-                yield layer(variable, {name: from_text(text, field)}, fields, open_=False)
-            elif not variable.startswith(others) and not _names_another_profile(rest, known):
+                yield make_layer(variable, {name: value_from_text(text, field)}, fields)
+            elif not (is_anothers or variable.startswith(others)):
                 names = [start + name for name in (*known, "CONFIG")]
                 near = suggestion(variable, names) if len(rest) < 50 else "unset it"
                 raise InputError(f"{variable} is set, but names no setting; {near}")
     for prefix in PREFIXES:
         if (variable := f"{prefix}_{stem}_CONFIG") in variables:
             values = parse_settings(variables[variable], "JSON", variable)
-            yield layer(variable, values, fields, open_=open_)
+            yield make_layer(variable, values, fields, allow_unknown)
 
 
-def from_text(text: str, field: FieldInfo) -> object:
-    """A variable's or a flag's text as the field's type takes it: as is, JSON or a comma list."""
+def value_from_text(text: str, field: FieldInfo) -> object:
+    """Read a variable or a flag as text, JSON or a comma-separated list: the first that fits."""
     readings: list[object] = [text]
-    with contextlib.suppress(ValueError, RecursionError):
-        value = None if text.lower() in ("null", "none") else json.loads(text)
+    with contextlib.suppress(InputError):
+        value = (
+            None if text.lower() in ("null", "none") else parse(text, "the value", allow_nan=True)
+        )
         # A JSON list or object is meant as one, even where the field would take it as text too.
         readings = [value, text] if isinstance(value, list | dict) else [text, value]
-    candidates = readings
     if not text.lstrip().startswith(("[", "{")):
-        candidates = [*readings, [item.strip() for item in text.split(",")]]
+        readings.append([item.strip() for item in text.split(",")])
     with contextlib.suppress(PydanticUserError):
-        adapter: TypeAdapter[Any] = TypeAdapter(field.annotation or object)
-        for candidate in candidates:
+        adapter: TypeAdapter[object] = TypeAdapter(field.annotation or object)
+        for reading in readings:
             with contextlib.suppress(ValidationError):
-                adapter.validate_python(candidate)
-                return candidate
+                adapter.validate_python(reading)
+                return reading
     return readings[0]
 
 
-def explain(error: ValidationError, layers: list[Layer], owner: str) -> InputError:
-    """The first fault that pydantic found, with the source that holds the value."""
+def to_input_error(error: ValidationError, layers: list[Layer], owner: str) -> InputError:
+    """Reword pydantic's first error so that it names the source of the wrong value."""
     fault = error.errors(include_url=False)[0]
     path = fault["loc"][: 2 if fault["loc"][:1] == ("generation",) else 1]
     reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
@@ -128,20 +141,12 @@ def explain(error: ValidationError, layers: list[Layer], owner: str) -> InputErr
         return InputError(f"{owner} needs a value for {name}")
     if path in ((), ("generation",)):
         return InputError(f"{owner}: {reason}")
-    place = next((layer.place for layer in layers if _holds(layer.values, path)), owner)
+    nested = path[0] == "generation"
+    holders = (item for item in layers if path[-1] in (item.generation if nested else item.values))
+    source = next((layer.source for layer in holders), owner)
     name += "".join(f"[{part}]" for part in fault["loc"][len(path) :] if isinstance(part, int))
-    return InputError(f"{name} in {place} is {describe(fault['input'])}, but {reason}")
+    return InputError(f"{name} in {source} is {describe(fault['input'])}, but {reason}")
 
 
-def _name(key: Any) -> Any:
+def _field_name(key: str) -> str:
     return key.replace("-", "_") if isinstance(key, str) else key
-
-
-def _names_another_profile(rest: str, known: Collection[str]) -> bool:
-    return not rest.startswith("GENERATION_") and rest.endswith(
-        tuple(f"_{name}" for name in (*known, "CONFIG"))
-    )
-
-
-def _holds(values: Any, path: tuple[int | str, ...]) -> bool:
-    return not path or (path[0] in values and _holds(values[path[0]], path[1:]))

@@ -1,4 +1,4 @@
-"""Finding a profile by what `--profile` takes."""
+"""Finds a profile class by the name that `--profile` takes."""
 
 import importlib
 import importlib.util
@@ -14,7 +14,19 @@ from promptwire.profiles._shipped import SHIPPED
 
 
 def find_profile(name: str) -> type[ModelProfile]:
-    """A shipped profile by its name, or your own as `MODULE:CLASS` or `FILE.py:CLASS`."""
+    """Find a profile class by name.
+
+    Args:
+        name: The name of a shipped profile, or your own as `MODULE:CLASS` or `FILE.py:CLASS`.
+            That module or file is imported, which runs its code.
+
+    Returns:
+        The class, not an instance.
+
+    Raises:
+        InputError: There is no such profile, or importing its module failed.
+        OSError: The file cannot be read.
+    """
     source, colon, class_name = name.rpartition(":")
     if not colon:
         shipped = {kind.profile_name: kind for kind in SHIPPED}

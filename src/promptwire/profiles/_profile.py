@@ -5,8 +5,9 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, Unpack
 
+import click
 from packaging.requirements import Requirement
 from pydantic import Field, JsonValue, ValidationError, field_validator
 from pydantic_settings import (
@@ -17,45 +18,58 @@ from pydantic_settings import (
     SettingsConfigDict,
 )
 
-from promptwire._option_groups import Callback
-from promptwire.inputs import InputError, SamplingParams, UnsupportedError
+from promptwire._config import Callback, add_group
+from promptwire._config.settings import (
+    Generation,
+    Positive,
+    parse_settings,
+    read_settings,
+    to_generation_config,
+    to_sampling_params,
+)
+from promptwire.inputs import InputError, PromptwireError, SamplingParams, UnsupportedError
 from promptwire.inputs._values import check_mapping
-from promptwire.profiles import _resources
-from promptwire.profiles._files import parse_settings, read_settings
-from promptwire.profiles._flags import add_flags
-from promptwire.profiles._generation import Generation, to_generation_config, to_sampling_params
-from promptwire.profiles._layers import FORMAT_VERSION, Layer, explain, layer, variable_layers
-from promptwire.profiles._numbers import Positive
+from promptwire.profiles import _flags, _layers, _resources
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig
 
-    from promptwire.engine_bridge import AsyncBridge, Bridge
+    from promptwire.engine_bridge import AsyncBridge, Bridge, BridgeOptions
 
-_READING = "promptwire reading"
+# The keyword that carries `_Sources` through pydantic. The space keeps it apart from any field.
+_SOURCES = "promptwire sources"
+# These describe the model family, so there is no reason to change them for one run.
+_WITHOUT_A_FLAG = ("default_id", "model_ids", "url", "generation")
 _WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 
 
 @dataclasses.dataclass
-class _Reading:
-    """The sources of one instance, on their way to `settings_customise_sources`."""
+class _Sources:
+    """The layers of a profile that is being built. `settings_customise_sources` completes them."""
 
-    layers: list[Layer]
-    file: Layer | None = None
+    layers: list[_layers.Layer]
+    file: _layers.Layer | None = None
     uses_variables: bool = True
 
 
 class ModelProfile(BaseSettings):
-    """A model family's settings. Subclass it, with defaults for `default_id` and `model_ids`.
+    """The settings of a model family. Subclass it, with defaults for `default_id` and `model_ids`.
 
-    A value comes from an argument, its own variable, the JSON variable, a file or the class, in
-    that order. Generation fields may be given flat, or nested under `generation`.
+    Each field takes its value from the first of these that has one: an argument, the field's
+    environment variable, the JSON in `PROMPTWIRE_<NAME>_CONFIG`, a settings file, the class.
+
+    Args:
+        **values: Settings. Generation fields may be flat, or nested under `generation`.
+
+    Raises:
+        InputError: A setting is unknown or invalid. The message names where it came from.
+        UnsupportedError: A generation field asks for a feature that transformers 5 dropped.
     """
 
     model_config = SettingsConfigDict(extra="forbid", frozen=True, protected_namespaces=())
 
     profile_name: ClassVar[str]
-    """Made from the class's name, unless the class sets it."""
+    """The name in environment variables. It is derived from the class's name unless you set it."""
     name_type: ClassVar[Literal["dasherize", "lowercase"]] = "dasherize"
 
     default_id: str = Field(min_length=1)
@@ -74,39 +88,68 @@ class ModelProfile(BaseSettings):
         kind = type(self)
         # Keywords such as _env_file are pydantic-settings' own.
         options = {name: values.pop(name) for name in list(values) if name.startswith("_")}
-        reading = values.pop(_READING, None)
-        if not isinstance(reading, _Reading):
-            reading = _Reading([kind._layer("the arguments", values)])
-        options[_READING] = reading
+        sources = values.pop(_SOURCES, None)
+        if not isinstance(sources, _Sources):
+            sources = _Sources([kind._layer("the arguments", values)])
+        options[_SOURCES] = sources
         try:
             super().__init__(**options)
         except ValidationError as error:
-            raise explain(error, reading.layers, kind.__name__) from None
+            raise _layers.to_input_error(error, sources.layers, kind.__name__) from None
         vars(self)["model_id"] = self.model_id or self.default_id
 
     @classmethod
-    def from_file(cls, path: str | os.PathLike[str], /, **values: Any) -> Self:
-        """Build it with a YAML, JSON or TOML file, which arguments and variables override."""
+    def from_file(cls, path: str | os.PathLike[str], /, **values: object) -> Self:
+        """Build a profile from a settings file.
+
+        Args:
+            path: A YAML, JSON or TOML file. Environment variables override its values.
+            **values: Settings that override both the file and the variables.
+
+        Raises:
+            InputError: The file is malformed or too large, or a setting is unknown or invalid.
+            UnsupportedError: The file has a later `format_version`.
+            OSError: The file cannot be read.
+        """
         file = cls._layer(os.fspath(path), read_settings(path))
-        return cls._read(_Reading([cls._layer("the arguments", values)], file))
+        return cls(**{_SOURCES: _Sources([cls._layer("the arguments", values)], file)})
 
     @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        """The inverse of `to_dict`, nested or flat. It reads no variables."""
+    def from_dict(cls, values: Mapping[str, object]) -> Self:
+        """Build a profile from the result of `to_dict`, ignoring environment variables.
+
+        Args:
+            values: The settings, with the generation fields flat or nested.
+
+        Raises:
+            InputError: A setting is unknown or invalid.
+        """
         given = cls._layer("the dict", check_mapping(values, "a profile's settings"))
-        return cls._read(_Reading([given], uses_variables=False))
+        return cls(**{_SOURCES: _Sources([given], uses_variables=False)})
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
-        """The inverse of `to_json`. It reads no variables."""
+        """Build a profile from the result of `to_json`, ignoring environment variables.
+
+        Args:
+            text: A JSON object of settings.
+
+        Raises:
+            InputError: The JSON is malformed, or a setting is unknown or invalid.
+            UnsupportedError: The JSON has a later `format_version`.
+        """
         given = cls._layer("the JSON", parse_settings(text, "JSON", "the text"))
-        return cls._read(_Reading([given], uses_variables=False))
+        return cls(**{_SOURCES: _Sources([given], uses_variables=False)})
 
     def to_dict(self, *, flat: bool = False) -> dict[str, Any]:
-        """Every setting as JSON values, with the generation fields that are set."""
+        """Return the settings as JSON values, without the generation fields that are not set.
+
+        Args:
+            flat: Put the generation fields at the top level, instead of under `generation`.
+        """
         values = self.model_dump(mode="json")
         # A None is kept where it switches off a default of the class.
-        inherited = self._class_layer().values["generation"]
+        inherited = self._class_layer().generation
         generation = {
             name: value
             for name, value in values.pop("generation").items()
@@ -115,29 +158,56 @@ class ModelProfile(BaseSettings):
         return values | (generation if flat else {"generation": generation})
 
     def to_json(self) -> str:
-        return json.dumps({"format_version": FORMAT_VERSION, **self.to_dict()}, indent=2)
+        """Return the settings as JSON with a `format_version`. It is a valid settings file."""
+        return json.dumps({"format_version": _layers.FORMAT_VERSION, **self.to_dict()}, indent=2)
 
     def to_generation_config(self) -> "GenerationConfig":
-        """The generation defaults, for transformers' `model.generate`."""
+        """Return the generation defaults for transformers' `model.generate`.
+
+        Raises:
+            InputError: transformers refuses this combination of fields.
+        """
         return to_generation_config(self.generation)
 
     def sampling_params(self) -> SamplingParams:
-        """The generation defaults, for a bridge. What only transformers has is in `extra_args`."""
+        """Return the generation defaults for a bridge.
+
+        Fields that only transformers has go in `extra_args`.
+
+        Raises:
+            UnsupportedError: A field is set that no bridge can apply, such as `output_scores`.
+        """
         return to_sampling_params(self.generation)
 
-    def bridge(self, **options: Any) -> "Bridge":
-        """A bridge to `model_id` with this profile's defaults. `options` are the bridge's own."""
+    def bridge(self, **options: "Unpack[BridgeOptions]") -> "Bridge":
+        """Create a `Bridge` to `model_id` with this profile's defaults.
+
+        Args:
+            **options: Options of `Bridge`, which override the profile's.
+
+        Raises:
+            UnsupportedError: As for `bridge_options`.
+        """
         from promptwire.engine_bridge import Bridge
 
         return Bridge(self.model_id, **self.bridge_options(**options))
 
-    def async_bridge(self, **options: Any) -> "AsyncBridge":
+    def async_bridge(self, **options: "Unpack[BridgeOptions]") -> "AsyncBridge":
+        """Create an `AsyncBridge`, with the same arguments and errors as `bridge`."""
         from promptwire.engine_bridge import AsyncBridge
 
         return AsyncBridge(self.model_id, **self.bridge_options(**options))
 
-    def bridge_options(self, **options: Any) -> dict[str, Any]:
-        """A bridge's keywords, with `options` over them. Fails if this machine lacks something."""
+    def bridge_options(self, **options: "Unpack[BridgeOptions]") -> "BridgeOptions":
+        """Return the keyword arguments with which `bridge` creates its bridge.
+
+        Args:
+            **options: Options of `Bridge`, which override the profile's.
+
+        Raises:
+            UnsupportedError: A required package or GPU is missing, `workers_per_resource` is set
+                for an engine other than vLLM, or no bridge can apply a generation field.
+        """
         owner = f"the profile {self.profile_name}"
         engine = options.get("engine", "auto")
         _resources.check_requirements(self.requirements, owner)
@@ -146,31 +216,42 @@ class ModelProfile(BaseSettings):
         if self.workers_per_resource != 1:
             if engine not in ("auto", "vllm"):
                 raise UnsupportedError(f"{owner} sets workers_per_resource, which needs vLLM")
-            share = _resources.vllm_share(self.workers_per_resource)
+            gpu_options = _resources.vllm_gpu_options(self.workers_per_resource)
             options["engine"] = "vllm"
-            options["engine_options"] = {**share, **(options.get("engine_options") or {})}
-        ours = {
-            "sampling_params": self.sampling_params(),
-            "trust_remote_code": self.trust_remote_code or None,
-            "timeout": self.timeout,
-        }
-        return {name: value for name, value in ours.items() if value is not None} | options
+            options["engine_options"] = {**gpu_options, **(options.get("engine_options") or {})}
+        options.setdefault("sampling_params", self.sampling_params())
+        if self.trust_remote_code:
+            options.setdefault("trust_remote_code", True)
+        if self.timeout is not None:
+            options.setdefault("timeout", self.timeout)
+        return options
 
     @classmethod
     def click_options(cls, command: Callback) -> Callback:
-        """Decorate a click command with a flag for each field. It gets `profile`, an instance."""
+        """Decorate a click command with a flag for each field.
+
+        Args:
+            command: The command's function. It is passed an instance of this class as `profile`.
+                An invalid value is reported as a `click.UsageError`.
+        """
+        fields = {name: f for name, f in cls.model_fields.items() if name not in _WITHOUT_A_FLAG}
         defaults = {
             name: field.default
-            for name, field in cls.model_fields.items()
+            for name, field in fields.items()
             if not field.is_required() and field.default_factory is None
         }
-        defaults |= cls._class_layer().values["generation"] | {"model_id": None}
-        return add_flags(
-            command,
-            cls.model_fields,
-            defaults,
-            lambda values: cls._read(_Reading([cls._layer("the flags", values)])),
-        )
+        defaults |= cls._class_layer().generation | {"model_id": None}
+        fields |= Generation.model_fields
+
+        def from_flags(**flags: object) -> ModelProfile:
+            try:
+                given = cls._layer("the flags", _flags.given_values(flags, fields))
+                return cls(**{_SOURCES: _Sources([given])})
+            except PromptwireError as error:
+                raise click.UsageError(str(error)) from error
+
+        options = [_flags.option_for(name, f, defaults.get(name)) for name, f in fields.items()]
+        return add_group(command, "profile", options, from_flags)
 
     @classmethod
     def settings_customise_sources(
@@ -181,8 +262,9 @@ class ModelProfile(BaseSettings):
         dotenv_settings: PydanticBaseSettingsSource,
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        reading: _Reading = init_settings()[_READING]
-        if reading.uses_variables:
+        """Tell pydantic-settings where the values come from, in order of precedence."""
+        sources: _Sources = init_settings()[_SOURCES]
+        if sources.uses_variables:
             variables = {
                 name.upper(): text
                 for source in (dotenv_settings, env_settings)
@@ -191,12 +273,12 @@ class ModelProfile(BaseSettings):
                 if text
             }
             stems = [kind._stem() for kind in _subclasses(ModelProfile)]
-            reading.layers += variable_layers(
-                variables, cls._stem(), cls.model_fields, stems, open_=cls._is_open()
+            sources.layers += _layers.variable_layers(
+                variables, cls._stem(), cls.model_fields, stems, cls._allows_unknown()
             )
-        reading.layers += filter(None, (reading.file, cls._class_layer()))
-        sources = [InitSettingsSource(settings_cls, layer.values) for layer in reading.layers]
-        return (*sources, file_secret_settings)
+        sources.layers += filter(None, (sources.file, cls._class_layer()))
+        trees = (layer.values | {"generation": layer.generation} for layer in sources.layers)
+        return (*(InitSettingsSource(settings_cls, tree) for tree in trees), file_secret_settings)
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
@@ -230,7 +312,7 @@ class ModelProfile(BaseSettings):
 
     @field_validator("requirements")
     @classmethod
-    def _as_pip_takes_them(cls, requirements: Sequence[str]) -> Sequence[str]:
+    def _check_requirement_syntax(cls, requirements: Sequence[str]) -> Sequence[str]:
         for text in requirements:
             try:
                 if (marker := Requirement(text).marker) is not None:
@@ -241,29 +323,26 @@ class ModelProfile(BaseSettings):
 
     @field_validator("workers_per_resource")
     @classmethod
-    def _as_whole_shares(cls, workers: float) -> float:
+    def _round_workers(cls, workers: float) -> float:
         return _resources.check_workers(workers)
 
     @classmethod
-    def _read(cls, reading: _Reading) -> Self:
-        return cls(**{_READING: reading})
+    def _layer(cls, source: str, values: Mapping[str, object]) -> _layers.Layer:
+        return _layers.make_layer(source, values, cls.model_fields, cls._allows_unknown())
 
     @classmethod
-    def _layer(cls, place: str, values: Mapping[str, Any]) -> Layer:
-        return layer(place, values, cls.model_fields, open_=cls._is_open())
-
-    @classmethod
-    def _class_layer(cls) -> Layer:
+    def _class_layer(cls) -> _layers.Layer:
         # As a layer, the class's generation defaults are overridden one by one, not as a whole.
         generation = cls.model_fields["generation"].get_default(call_default_factory=True)
         return cls._layer(cls.__name__, {"generation": generation})
 
     @classmethod
-    def _is_open(cls) -> bool:
+    def _allows_unknown(cls) -> bool:
         return cls.model_config.get("extra") == "allow"
 
     @classmethod
     def _stem(cls) -> str:
+        """The profile's name as its environment variables spell it."""
         return re.sub(r"\W", "_", getattr(cls, "profile_name", "model")).upper()
 
 

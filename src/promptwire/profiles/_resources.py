@@ -1,16 +1,15 @@
-"""What a profile needs of the machine: packages, a GPU, and its share of the GPUs."""
+"""Checks that this machine has the packages and the GPUs that a profile needs."""
 
 import importlib.metadata
 import math
 import shlex
 from collections.abc import Iterable
-from typing import Any
 
 from packaging.requirements import Requirement
 
 from promptwire.inputs import UnsupportedError
 
-# The part of a GPU's memory that vLLM's workers on it take between them.
+# The fraction of a GPU's memory that all the vLLM workers on it use together.
 _GPU_MEMORY = 0.9
 
 
@@ -31,13 +30,14 @@ def check_gpu(device: object, owner: str) -> None:
 
 
 def check_workers(workers: float) -> float:
+    """Round to the nearest N or 1/N, so that 0.33 means one worker on three GPUs."""
     parts = max(workers, 1 / workers)
     if parts > 1024 or not math.isclose(parts, round(parts), rel_tol=0.02):
         raise ValueError("it should be a whole number, or 1 over one (such as 0.5), up to 1024")
     return float(round(parts)) if workers >= 1 else 1 / round(parts)
 
 
-def vllm_share(workers: float) -> dict[str, Any]:
+def vllm_gpu_options(workers: float) -> dict[str, float]:
     """vLLM's options for one worker over several GPUs, or for several workers on one."""
     if workers < 1:
         return {"tensor_parallel_size": round(1 / workers)}

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from promptwire._gemma import GEMMA_MODELS
-from promptwire.profiles._generation import Generation
+from promptwire._config import GEMMA_MODELS
+from promptwire._config.settings import Generation
 from promptwire.profiles._profile import ModelProfile
 
 

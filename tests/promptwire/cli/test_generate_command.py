@@ -267,6 +267,25 @@ def test_model_flags_become_the_bridges_keywords():
     }
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_chat_template_saved_on_windows_reads_like_a_clean_one(tmp_path, encoding):
+    path = tmp_path / "chat.jinja"
+    path.write_text("Zoë:\n{{ messages }}\n", encoding=encoding, newline="\r\n")
+    options = resolved("--chat-template", str(path)).preprocessor_options
+    assert options == {"chat_template": "Zoë:\n{{ messages }}\n"}
+
+
+def test_an_engines_name_is_left_for_the_bridge_to_check():
+    assert resolved("--engine", "mine").bridge_keywords()["engine"] == "mine"
+
+
+def test_the_command_imports_no_optional_package_before_it_needs_one():
+    code = "import sys, promptwire._cli.generate, promptwire._cli.eval; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "promptwire._config" in modules
+    assert not {"pydantic", "pydantic_settings", "yaml", "torch", "transformers"} & set(modules)
+
+
 def test_flash_attention_is_spelt_each_engines_way(monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     for engine, options in [
@@ -277,7 +296,9 @@ def test_flash_attention_is_spelt_each_engines_way(monkeypatch):
         assert model.bridge_options["engine_options"] == options
 
 
-@pytest.mark.parametrize(("ending", "code"), [("ctrl-c", 130), ("closed pipe", 141)])
+@pytest.mark.parametrize(
+    ("ending", "code"), [("ctrl-c", 130), pytest.param("closed pipe", 141, marks=pytest.mark.slow)]
+)
 def test_the_default_model_streams_and_ends_quietly(ending, code):
     command = [sys.executable, "-m", "promptwire", "generate", "-p", PROMPT, "-t", "0"]
     with subprocess.Popen(

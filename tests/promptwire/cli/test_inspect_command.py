@@ -7,7 +7,7 @@ import torch
 
 from promptwire import InputPreprocessor, to_json
 from promptwire._cli import main
-from promptwire._cli.options import DEFAULT_MODEL, ModelOptions
+from promptwire._cli.options.model import DEFAULT_MODEL, ModelOptions
 from support.chat_templates import assistant, user
 from support.media import draw_shape
 from support.models import T5

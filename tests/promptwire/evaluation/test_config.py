@@ -7,9 +7,9 @@ import pytest
 import yaml
 
 from promptwire import InputError, SamplingParams, UnsupportedError
+from promptwire.evaluation._bridge import engine_options, locate_model
 from promptwire.evaluation._config import config_of, read_config
 from promptwire.evaluation._datasets import find_datasets, read_dataset
-from promptwire.evaluation._opening import engine_options, locate_model
 
 DATA = Path(__file__).parents[2] / "data" / "evaluation"
 
@@ -25,7 +25,7 @@ def listed(settings):
 def test_a_tensorrt_config_samples_by_the_tools_defaults():
     settings = settings_of(runner={"engine_dir": "m"})
     assert settings.params == SamplingParams(top_k=50, top_p=0.9)
-    assert (settings.max_model_len, settings.most_tokens, settings.unused) == (2048, None, {})
+    assert (settings.max_model_len, settings.max_tokens_cap, settings.unused) == (2048, None, {})
 
 
 def test_every_tensorrt_setting_of_a_reply_is_applied():
@@ -141,7 +141,11 @@ def test_a_config_of_the_vllm_module_is_read():
         generation_config={"temperature": 0.0, "top_k": -1, "max_tokens": 9, "best_of": None},
     )
     assert (settings.model, settings.tokenizer, settings.trust_remote_code) == ("m", "t", True)
-    assert (settings.dtype, settings.max_model_len, settings.fixed_tokens) == ("bfloat16", 4096, 9)
+    assert (settings.dtype, settings.max_model_len, settings.max_tokens_override) == (
+        "bfloat16",
+        4096,
+        9,
+    )
     assert settings.params == SamplingParams(temperature=0, max_tokens=9)
     assert engine_options(settings, "vllm") == {"quantization": "fp8", "tensor_parallel_size": 2}
     with pytest.raises(UnsupportedError, match="model.quantization cannot be applied"):
@@ -174,7 +178,7 @@ def test_sampling_settings_beside_do_sample_false_are_listed():
 
 def test_a_whole_max_tokens_may_be_written_as_a_float():
     settings = settings_of(model={"model": "m"}, generation_config={"max_tokens": 9.0})
-    assert settings.params.replace(max_tokens=settings.fixed_tokens).max_tokens == 9
+    assert settings.params.replace(max_tokens=settings.max_tokens_override).max_tokens == 9
 
 
 @pytest.mark.parametrize(
@@ -184,7 +188,7 @@ def test_a_whole_max_tokens_may_be_written_as_a_float():
 def test_a_long_minimum_is_left_for_each_datasets_length_to_bound(model, name):
     settings = settings_of(model={model: "m"}, generation_config={name: 300})
     assert settings.params.min_tokens == 300
-    assert (settings.fixed_tokens, settings.most_tokens) == (None, None)
+    assert (settings.max_tokens_override, settings.max_tokens_cap) == (None, None)
 
 
 @pytest.mark.parametrize(

@@ -165,6 +165,13 @@ def test_a_setting_that_the_engine_lacks_is_refused_by_name(evaluate):
         evaluate([{"prompt": "Hi"}], generation_config={"no_repeat_ngram_size": 2})
 
 
+@pytest.mark.parametrize("setting", ["tensor_parallel_size", "quantization"])
+def test_a_misspelt_engine_is_refused_before_the_model_is_loaded(setting):
+    overrides = {"runner": None, "generation_config": None, "model": {"model": "a/b", setting: 2}}
+    with pytest.raises(InputError, match="did you mean 'vllm'"):
+        run_evaluation("tensorrt.yaml", overrides=overrides, engine="vlm")
+
+
 def test_an_interrupted_evaluation_resumes_and_leaves_no_stale_file(evaluate, pre):
     samples = [{"prompt": text} for text in "abc"]
     evaluate(samples[:1])

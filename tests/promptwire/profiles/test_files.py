@@ -49,7 +49,7 @@ def test_an_empty_file_changes_nothing(read, text):
     ("suffix", "content", "message"),
     [
         ("yaml", "top_k: 1\ntop_k: 2", r"'top_k' is given twice \(line 2\)"),
-        ("json", '{"top_k": 1, "top_k": 2}', "'top_k' is given twice"),
+        ("json", '{"top_k": 1, "top_k": 2}', "column 14: the key 'top_k' appears twice"),
         ("yaml", "top_k: 1\ngeneration: {top-k: 2}", "top_k is given twice"),
         ("yaml", "top_k: true", "generation.top_k in .*settings.yaml is bool True"),
         ("yaml", "top_p: 0,9", "top_p in .* is str '0,9'"),
@@ -62,13 +62,14 @@ def test_an_empty_file_changes_nothing(read, text):
         ("yaml", "url: !!python/name:os.getcwd", "the tag .* is not supported"),
         ("yaml", "extras: &x {a: *x}", "nested deeper than 32"),
         pytest.param("yaml", LAUGHS, "more than 200,000 values", id="aliases"),
-        pytest.param("json", "[" * 100_000, "nested deeper than 32", id="deep"),
+        ("json", '{"extras": ' + "[" * 33 + "]" * 33 + "}", "nested deeper than 32"),
+        pytest.param("json", "[" * 100_000, "nested deeper than limits.max_nesting", id="deep"),
         pytest.param("yaml", "#" * 2**21, "larger than 1,048,576 bytes", id="large"),
         ("json", '{"extras": {"a": NaN}}', "not finite"),
         ("json", '{"url": "\\ud800"}', "lone surrogate"),
         ("yaml", "requirements: [\"a; os_name ~= 'b'\"]", "is not a requirement"),
         ("toml", "timeout = ", "not valid TOML"),
-        ("yaml", "a: 1\nurl: Zoë".encode("cp1252"), r"not UTF-8 text \(line 2\)"),
+        ("yaml", "a: 1\nurl: Zoë".encode("cp1252"), r"not valid UTF-8 \(byte 0xEB at offset 12"),
     ],
 )
 def test_a_wrong_file_is_refused_with_the_cause(read, suffix, content, message):

@@ -1,27 +1,64 @@
-"""A report on a prompt, drawn for a terminal."""
+"""The report of `promptwire inspect`: its JSON form, and how it is drawn in a terminal."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
+from typing import NotRequired, TypedDict
 
 import click
 
 from promptwire._terminal import printable
 
-# Pale backgrounds of the 256-colour palette, on which black reads in a light or a dark terminal.
+# Pale backgrounds of the 256-colour palette, on which black text is legible in any terminal.
 _BACKGROUNDS = (153, 157, 229, 224)
 _CUT_SHOWN = 60
-# The marks of the view itself, so that a prompt that holds one cannot pass for control tokens.
+# Escape the view's own markers, so that a prompt's text cannot imitate a control token.
 _ESCAPES = {ord(mark): f"\\u{ord(mark):04x}" for mark in "⟦⟧│↵"} | {9: "\\t"}
 
 
-def draw(report: Mapping[str, Any], *, colour: bool) -> str:
+class Token(TypedDict):
+    id: int
+    text: str
+    kind: str
+
+
+class MediaSpan(TypedDict):
+    modality: str
+    item: int
+    offset: int
+    length: int
+
+
+class Cut(TypedDict):
+    offset: int
+    length: int
+    text: str
+
+
+class SideReport(TypedDict):
+    """The report on a prompt, or on the encoder's or the decoder's side of one."""
+
+    length: int
+    limit: int
+    fits: bool
+    truncated_tokens: int
+    cut: list[Cut]
+    media: list[MediaSpan]
+    tokens: list[Token]
+
+
+class Report(SideReport):
+    version: int
+    model: str
+    decoder: NotRequired[SideReport]
+
+
+def draw(report: Report, *, colour: bool) -> str:
     if "decoder" not in report:
         return _draw_side(report, colour)
     encoder, decoder = _draw_side(report, colour), _draw_side(report["decoder"], colour)
     return f"Encoder:\n{encoder}\n\nDecoder:\n{decoder}"
 
 
-def _draw_side(side: Mapping[str, Any], colour: bool) -> str:
+def _draw_side(side: SideReport, colour: bool) -> str:
     pieces = list(_pieces(side))
     text = "".join(pieces) if colour else "│".join(map(click.unstyle, pieces)).replace("\n│", "\n")
     summary = f"{side['length']:,} of {side['limit']:,} tokens"
@@ -34,7 +71,7 @@ def _draw_side(side: Mapping[str, Any], colour: bool) -> str:
     return text.removesuffix("\n") + "\n\n" + summary
 
 
-def _pieces(side: Mapping[str, Any]) -> Iterator[str]:
+def _pieces(side: SideReport) -> Iterator[str]:
     tokens = side["tokens"]
     media = {span["offset"]: span for span in side["media"]}
     cuts = {cut["offset"]: cut for cut in side["cut"]}
@@ -51,11 +88,8 @@ def _pieces(side: Mapping[str, Any]) -> Iterator[str]:
             label = f"⟦{span['modality']} {span['item']}: {length:,} tokens⟧"
             yield click.style(label, fg="white", bg="blue", bold=True)
         elif token["kind"] == "embedding":
-            stop = (
-                i
-                for i in range(position + 1, len(tokens))
-                if tokens[i]["kind"] != "embedding" or i in cuts
-            )
+            later = range(position + 1, len(tokens))
+            stop = (i for i in later if tokens[i]["kind"] != "embedding" or i in cuts)
             length = next(stop, len(tokens)) - position
             yield click.style(f"⟦{length:,} embedding rows⟧", fg="white", bg="blue", bold=True)
         elif token["kind"] == "control":
@@ -66,7 +100,7 @@ def _pieces(side: Mapping[str, Any]) -> Iterator[str]:
         position += length
 
 
-def _cut(cut: Mapping[str, Any]) -> str:
+def _cut(cut: Cut) -> str:
     text = cut["text"]
     if len(text) > 2 * _CUT_SHOWN:
         text = f"{text[:_CUT_SHOWN]} … {text[-_CUT_SHOWN:]}"
@@ -78,6 +112,6 @@ def _shown(text: str) -> str:
     return printable(text.translate(_ESCAPES)).replace("\n", "↵\n")
 
 
-def _styled(text: str, **style: Any) -> str:
-    # A background that ran over a line's end would paint the rest of the line.
-    return "\n".join(click.style(line, **style) if line else "" for line in text.split("\n"))
+def _styled(text: str, fg: int | str, bg: int | None = None, bold: bool | None = None) -> str:
+    # Style each line alone: a background that spans a newline would fill the rest of the line.
+    return "\n".join(line and click.style(line, fg, bg, bold) for line in text.split("\n"))

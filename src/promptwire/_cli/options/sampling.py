@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from promptwire._option_groups import Callback, add_group
+from promptwire._config import Callback, add_group
 from promptwire.inputs import InputError, SamplingParams, UnsupportedError
 from promptwire.inputs._values import check_int
 
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 
 _WINDOW = "repeat_last_n"
 
-# Each flag's name is a field of SamplingParams, but for the window.
-_FLAGS: dict[str, tuple[list[str], Any, str]] = {
+# The keys are fields of SamplingParams, except repeat_last_n, which goes in `extra_args`.
+_FLAGS: dict[str, tuple[list[str], type, str]] = {
     "max_tokens": (["-n", "--max-tokens"], int, "The most tokens to generate."),
     "temperature": (["-t", "--temperature"], float, "0 always takes the likeliest token."),
     "top_p": (["--top-p"], float, "Sample from the likeliest tokens that add up to this."),
@@ -34,18 +34,19 @@ _FLAGS: dict[str, tuple[list[str], Any, str]] = {
 class SamplingOptions:
     """The sampling flags that the user gave, and the command's defaults for the others."""
 
-    given: Mapping[str, Any]
-    defaults: Mapping[str, Any]
+    given: Mapping[str, object]
+    defaults: Mapping[str, object]
 
     def params(
         self, capabilities: Capabilities | None = None, profile: ModelProfile | None = None
     ) -> SamplingParams:
-        """The flags, over the profile's defaults if there is one, or else the command's.
+        """Apply the flags to the profile's defaults, or to the command's if there is no profile.
 
-        With no `capabilities`, a window is kept, and the bridge refuses it if it must.
+        If `capabilities` show that the engine lacks `repeat_last_n`, the command's default for it
+        is dropped with a note, and a value that the user gave is refused.
         """
         base = SamplingParams() if profile is None else profile.sampling_params()
-        values = {**(self.defaults if profile is None else {}), **self.given}
+        values: dict[str, Any] = {**(self.defaults if profile is None else {}), **self.given}
         window = values.pop(_WINDOW, None)
         if base.temperature == 0 and values.keys() & {"top_p", "top_k"}:
             values.setdefault("temperature", 1.0)
@@ -54,30 +55,32 @@ class SamplingOptions:
         params = base.replace(**values)
         if window is None:
             return params
-        lack = None
+        problem = None
         if capabilities is not None and _WINDOW not in capabilities.extra_args:
-            lack = f"the {capabilities.name} engine has no window for the repeat penalty"
-        if lack and _WINDOW in self.given:
-            raise UnsupportedError(f"{lack}; drop --repeat-last-n, or use --engine transformers")
+            problem = f"the {capabilities.name} engine has no window for the repeat penalty"
+        if problem and _WINDOW in self.given:
+            raise UnsupportedError(f"{problem}; drop --repeat-last-n, or use --engine transformers")
         if params.repetition_penalty == 1:
             return params
-        if lack:
-            click.echo(f"note: {lack}, so it counts every token, not the last {window}", err=True)
+        if problem:
+            click.echo(
+                f"note: {problem}, so it counts every token, not the last {window}", err=True
+            )
             return params
         return params.replace(extra_args={**params.extra_args, _WINDOW: window})
 
 
-def sampling_options(**defaults: Any) -> Callable[[Callback], Callback]:
+def sampling_options(**defaults: float) -> Callable[[Callback], Callback]:
     """Add the sampling flags. The command gets `sampling: SamplingOptions`.
 
     `defaults` are named as in `SamplingParams`, and `repeat_last_n`.
     """
 
-    def build(stop: tuple[str, ...], **values: Any) -> SamplingOptions:
+    def build(stop: tuple[str, ...], **values: object) -> SamplingOptions:
         given = {name: value for name, value in values.items() if value is not None}
         if stop:
             given["stop"] = stop
-        # A wrong value should not wait for the model to load.
+        # Report a wrong value now, not after the model has loaded.
         for name, value in given.items():
             _check(name, value)
         return SamplingOptions(given=given, defaults=defaults)

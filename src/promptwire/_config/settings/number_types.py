@@ -1,4 +1,4 @@
-"""Number types that read "8" from a variable, but never take YAML's `yes` for 1."""
+"""Number types for pydantic. They accept text such as "8", but refuse true and false."""
 
 from typing import Annotated, TypeAlias
 
@@ -16,5 +16,5 @@ PositiveCount: TypeAlias = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator
 Number: TypeAlias = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_bool)]
 Positive: TypeAlias = Annotated[Number, Field(gt=0)]
 NonNegative: TypeAlias = Annotated[Number, Field(ge=0)]
-Share: TypeAlias = Annotated[Number, Field(gt=0, le=1)]
+Probability: TypeAlias = Annotated[Number, Field(gt=0, le=1)]
 Cutoff: TypeAlias = Annotated[Number, Field(ge=0, lt=1)]

@@ -1,17 +1,27 @@
-"""The sections of an llm-jp-eval-inference config, with that tool's names and defaults."""
+"""The schema of an llm-jp-eval-inference config, with that tool's names and defaults."""
 
-from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+from typing import Annotated, Literal, TypeAlias, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from promptwire._config.settings import (
+    Count,
+    NonNegative,
+    Number,
+    Positive,
+    PositiveCount,
+    Probability,
+)
 from promptwire.inputs import InputError
 from promptwire.inputs._values import check_keys, check_mapping, describe, join_path
-from promptwire.profiles._numbers import Count, NonNegative, Number, Positive, PositiveCount, Share
+
+
+def _int_as_text(value: object) -> object:
+    return str(value) if type(value) is int else value
 
 
 def _as_texts(value: object) -> object:
-    items = value if isinstance(value, list) else [value]
-    return [str(item) if type(item) is int else item for item in items]
+    return [_int_as_text(item) for item in (value if isinstance(value, list) else [value])]
 
 
 _Name: TypeAlias = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
@@ -20,10 +30,12 @@ _Integer: TypeAlias = Annotated[int, BeforeValidator(lambda v: repr(v) if type(v
 
 
 class Section(BaseModel):
+    """A section of a config. It refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
 
-    def given(self) -> dict[str, Any]:
-        """The settings that the file states."""
+    def given(self) -> dict[str, object]:
+        """The settings that the file sets to something other than null."""
         return {
             name: value
             for name, value in self
@@ -32,26 +44,26 @@ class Section(BaseModel):
 
 
 class OpenSection(Section):
+    """A section that accepts keys which it does not declare."""
+
     model_config = ConfigDict(extra="allow")
 
 
 class Root(Section):
-    runner: dict[str, Any] | None = None
-    model: dict[str, Any] | None = None
-    tokenizer: dict[str, Any] | None = None
-    generation_config: dict[str, Any] | None = None
-    tokenize_kwargs: dict[str, Any] | None = None
-    pipeline_kwargs: dict[str, Any] | None = None
+    runner: dict[str, object] | None = None
+    model: dict[str, object] | None = None
+    tokenizer: dict[str, object] | None = None
+    generation_config: dict[str, object] | None = None
+    tokenize_kwargs: dict[str, object] | None = None
+    pipeline_kwargs: dict[str, object] | None = None
     apply_chat_template: bool = False
     reasoning_content_length: Count | None = None
     prompt_json_path: Annotated[_Texts, Field(min_length=1)]
     output_base_dir: _Name = "outputs"
-    run_name: (
-        Annotated[_Name, BeforeValidator(lambda v: str(v) if type(v) is int else v)] | None
-    ) = None
-    wandb: dict[str, Any] | None = None
-    meta: dict[str, Any] | None = None
-    inference_result_info: dict[str, Any] | None = None
+    run_name: Annotated[_Name, BeforeValidator(_int_as_text)] | None = None
+    wandb: dict[str, object] | None = None
+    meta: dict[str, object] | None = None
+    inference_result_info: dict[str, object] | None = None
 
 
 class Tokenizer(Section):
@@ -63,7 +75,7 @@ class Tokenizer(Section):
 
 
 class TokenizeKwargs(OpenSection):
-    """Any other key is a variable of the chat template."""
+    """Every other key is a variable of the chat template."""
 
     add_special_tokens: bool = True
     truncation: bool = False
@@ -79,7 +91,7 @@ class Runner(OpenSection):
     num_beams: PositiveCount = 1
     enable_chunked_context: bool = True
     kv_cache_enable_block_reuse: bool = True
-    kv_cache_free_gpu_memory_fraction: Share | None = None
+    kv_cache_free_gpu_memory_fraction: Probability | None = None
     max_tokens_in_paged_kv_cache: PositiveCount | None = None
     end_id: Annotated[_Integer, Field(ge=-1)] | None = None
     stop_words: _Texts | None = None
@@ -107,14 +119,14 @@ class RunnerGeneration(Section):
 
 
 class VllmModel(OpenSection):
-    """Any other key is one of vLLM's own options."""
+    """Every other key is one of vLLM's own options."""
 
     model: _Name
     revision: _Name | None = None
     dtype: _Name = "bfloat16"
     trust_remote_code: bool = False
     max_model_len: PositiveCount | None = 4096
-    gpu_memory_utilization: Share = 0.9
+    gpu_memory_utilization: Probability = 0.9
     tensor_parallel_size: PositiveCount = 1
     pipeline_parallel_size: PositiveCount = 1
     enable_prefix_caching: bool = True
@@ -133,22 +145,22 @@ class TransformersModel(Section):
 _S = TypeVar("_S", bound=BaseModel)
 
 
-def read_section(kind: type[_S], tree: object, place: str) -> _S:
-    """A checked section. One that is left empty counts as absent."""
-    fields = {} if tree is None else check_mapping(tree, place)
+def read_section(kind: type[_S], tree: object, path: str) -> _S:
+    """Validate the section at the dotted name `path`. An empty one gets all the defaults."""
+    fields = {} if tree is None else check_mapping(tree, path)
     if kind.model_config.get("extra") == "forbid":
-        check_keys(fields, kind.model_fields, place, noun="setting")
+        check_keys(fields, kind.model_fields, path, noun="setting")
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
         first = error.errors()[0]
         for step in first["loc"][:2]:
             if isinstance(step, int):
-                place = f"{place}[{step}]"
+                path = f"{path}[{step}]"
             elif step in kind.model_fields:
-                place = join_path(place, step)
+                path = join_path(path, step)
         if first["type"] == "missing":
-            raise InputError(f"{place} is missing") from None
+            raise InputError(f"{path} is missing") from None
         reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it must")
         value = f" is {describe(first['input'])}" if first["loc"] else ""
-        raise InputError(f"{place}{value}: {reason[0].lower()}{reason[1:]}") from None
+        raise InputError(f"{path}{value}: {reason[0].lower()}{reason[1:]}") from None

@@ -1,24 +1,24 @@
-"""A profile's generation defaults, under transformers' names, and what they become."""
+"""Generation settings under transformers' names, and their conversions."""
 
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from promptwire.inputs import InputError, SamplingParams, UnsupportedError
-from promptwire.profiles._numbers import (
+from promptwire._config.settings.number_types import (
     Count,
     Cutoff,
     NonNegative,
     Number,
     Positive,
     PositiveCount,
-    Share,
+    Probability,
 )
+from promptwire.inputs import InputError, SamplingParams, UnsupportedError
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig
 
-# At these values a field does nothing, so every engine can honour it.
+# At these values a field has no effect, so no engine needs to support it.
 _NEUTRAL: dict[str, object] = {
     "min_length": 0,
     "early_stopping": False,
@@ -50,7 +50,7 @@ _DROPPED = {
     "constraints": "constrained beam search",
     "forced_decoder_ids": "forced decoder ids (pass a decoder_prompt instead)",
 }
-_NOT_ON_A_BRIDGE = {
+_UNSUPPORTED_BY_BRIDGES = {
     "pad_token_id": "no reply is padded",
     "bos_token_id": "the tokenizer adds the first token, unless the prompt is ids",
     "output_attentions": "a Result has no attentions",
@@ -58,7 +58,7 @@ _NOT_ON_A_BRIDGE = {
     "output_scores": "a Result has no scores, but SamplingParams(logprobs=k) gives logprobs",
 }
 SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
-# The others keep their names, in `extra_args`.
+# The fields that SamplingParams has too. All others go in `extra_args`, under their own names.
 _PARAMETERS = {
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
@@ -75,10 +75,15 @@ def _field(description: str) -> Any:
 
 
 class Generation(BaseModel):
-    """Generation defaults. A field that is `None` is not set.
+    """A profile's generation defaults, named as in transformers' `GenerationConfig`.
 
-    Decoding is greedy, as in transformers, until `do_sample`, a field that shapes sampling, or
-    several sequences without beams ask for more.
+    A field that is `None` is not set. Decoding is greedy unless you set `do_sample`, a sampling
+    field such as `temperature`, or `num_return_sequences` above 1 without beams.
+
+    Raises:
+        pydantic.ValidationError: A field is unknown or out of range, or a sampling field is
+            combined with `do_sample=False`.
+        UnsupportedError: A field asks for a feature that transformers 5 dropped.
     """
 
     model_config = ConfigDict(extra="forbid", frozen=True)
@@ -92,8 +97,8 @@ class Generation(BaseModel):
     do_sample: bool | None = _field("Sample, rather than take the likeliest token.")
     temperature: NonNegative | None = _field("0 always takes the likeliest token.")
     top_k: Count | None = _field("Sample from this many of the likeliest tokens.")
-    top_p: Share | None = _field("Sample from the likeliest tokens that add up to this.")
-    typical_p: Share | None = _field("Sample from the most typical tokens that add up to this.")
+    top_p: Probability | None = _field("Sample from the likeliest tokens that add up to this.")
+    typical_p: Probability | None = _field("Keep the most typical tokens that add up to this.")
     epsilon_cutoff: Cutoff | None = _field("Never sample a token less likely than this.")
     eta_cutoff: Cutoff | None = _field("The same, with a bound that follows the entropy.")
 
@@ -129,13 +134,13 @@ class Generation(BaseModel):
     penalty_alpha: NonNegative | None = _field("Dropped by transformers 5.")
     num_beam_groups: PositiveCount | None = _field("Dropped by transformers 5.")
     diversity_penalty: Number | None = _field("Dropped by transformers 5.")
-    force_words_ids: list[Any] | None = _field("Dropped by transformers 5.")
-    constraints: list[Any] | None = _field("Dropped by transformers 5.")
-    forced_decoder_ids: list[Any] | None = _field("Dropped by transformers 5.")
+    force_words_ids: list[object] | None = _field("Dropped by transformers 5.")
+    constraints: list[object] | None = _field("Dropped by transformers 5.")
+    forced_decoder_ids: list[object] | None = _field("Dropped by transformers 5.")
 
     @model_validator(mode="after")
     def _refuse_what_cannot_apply(self) -> Self:
-        active = _active(self)
+        active = _effective_fields(self)
         for name, feature in _DROPPED.items():
             if name in active:
                 raise UnsupportedError(f"{name} cannot be used: transformers 5 dropped {feature}")
@@ -147,28 +152,30 @@ class Generation(BaseModel):
 
 
 def to_sampling_params(generation: Generation) -> SamplingParams:
-    extra_args = _active(generation)
-    for name, lack in _NOT_ON_A_BRIDGE.items():
+    """Convert for a bridge. Fields that `SamplingParams` lacks go in its `extra_args`."""
+    extra_args = _effective_fields(generation)
+    for name, reason in _UNSUPPORTED_BY_BRIDGES.items():
         if name in extra_args:
-            raise UnsupportedError(f"{name} cannot be used with a bridge: {lack}")
+            raise UnsupportedError(f"{name} cannot be used with a bridge: {reason}")
     fields = {
         ours: extra_args.pop(name) for name, ours in _PARAMETERS.items() if name in extra_args
     }
     extra_args.pop("do_sample", None)
-    if not _samples(generation):
+    if not _uses_sampling(generation):
         fields["temperature"] = 0
     if (end := extra_args.pop("eos_token_id", None)) is not None:
-        # In transformers these ids replace the model's own.
+        # In transformers these ids replace the model's end tokens, so those are ignored.
         fields.update(stop_token_ids=[end] if isinstance(end, int) else end, ignore_eos=True)
     return SamplingParams(**fields, extra_args=extra_args)
 
 
 def to_generation_config(generation: Generation) -> "GenerationConfig":
+    """Convert for transformers' `model.generate`."""
     from transformers import GenerationConfig
 
     fields = generation.model_dump(exclude_none=True, exclude=set(_DROPPED))
     fields = {name: value for name, value in fields.items() if value != []}
-    fields["do_sample"] = _samples(generation)
+    fields["do_sample"] = _uses_sampling(generation)
     if fields["do_sample"]:
         # Left unset, transformers would keep only 50 tokens.
         fields.setdefault("top_k", 0)
@@ -182,8 +189,8 @@ def to_generation_config(generation: Generation) -> "GenerationConfig":
         raise InputError(f"transformers refuses these generation defaults: {error}") from error
 
 
-def _active(generation: Generation) -> dict[str, Any]:
-    """The fields that are set to a value that does something."""
+def _effective_fields(generation: Generation) -> dict[str, Any]:
+    """The fields that are set to a value that has an effect."""
     return {
         name: value
         for name, value in generation
@@ -191,11 +198,11 @@ def _active(generation: Generation) -> dict[str, Any]:
     }
 
 
-def _samples(generation: Generation) -> bool:
+def _uses_sampling(generation: Generation) -> bool:
     if generation.temperature == 0:
         return False
     if generation.do_sample is not None:
         return generation.do_sample
-    active = _active(generation)
+    active = _effective_fields(generation)
     several = active.get("num_return_sequences", 1) > 1 and "num_beams" not in active
     return several or any(name in active for name in SAMPLING_FIELDS)

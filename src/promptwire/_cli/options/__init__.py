@@ -1,6 +1,6 @@
 """The options that the commands share.
 
-Each decorator adds a group of flags, and hands the command one object in their place:
+Each decorator adds a group of flags, and passes their values to the command as one object:
 
     @click.command()
     @model_options
@@ -10,18 +10,14 @@ Each decorator adds a group of flags, and hands the command one object in their 
             params = sampling.params(bridge.capabilities, model.profile)
 """
 
-from promptwire._cli.model_options import (
-    DEFAULT_MODEL,
-    ModelOptions,
-    model_options,
-    preprocessor_options,
-)
-from promptwire._cli.sampling_options import SamplingOptions, sampling_options
+from promptwire._cli.options.engine import engine_options
+from promptwire._cli.options.model import ModelOptions, model_options, preprocessor_options
+from promptwire._cli.options.sampling import SamplingOptions, sampling_options
 
 __all__ = [
-    "DEFAULT_MODEL",
     "ModelOptions",
     "SamplingOptions",
+    "engine_options",
     "model_options",
     "preprocessor_options",
     "sampling_options",
