@@ -16,7 +16,7 @@ _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
 def copy_tree(value: object, path: str, limits: Limits = DEFAULT_LIMITS) -> Any:
     """Copy nested dicts, lists and tuples, with the arrays, tensors and images inside them.
 
-    Any other object is kept as it is. Nesting past the limit, a cycle included, is refused.
+    Other objects are kept as they are. Nesting past the limit, a cycle included, is refused.
     """
     # A part that is referred to twice is copied once, or 64 levels could hold 2**64 copies.
     # Each entry holds its original too, so that no other object can take over the id.
