@@ -88,7 +88,7 @@ class ChatPrompt(_PromptOptions):
     """
 
     messages: Sequence[Mapping[str, Any]]
-    tools: NotRequired[Sequence[Mapping[str, Any]] | None]
+    tools: NotRequired[Sequence[Mapping[str, object]] | None]
     chat_template_kwargs: NotRequired[Mapping[str, object] | None]
     add_generation_prompt: NotRequired[bool | None]
     trust_content: NotRequired[bool | None]

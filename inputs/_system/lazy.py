@@ -6,7 +6,7 @@ imports its library only when `typing.get_type_hints` resolves it.
 
 import importlib
 import sys
-from typing import TYPE_CHECKING, ForwardRef, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, Any, ForwardRef, TypeAlias, TypeGuard
 
 if TYPE_CHECKING:
     import numpy
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import torch
 
     Tensor: TypeAlias = torch.Tensor
-    Array: TypeAlias = numpy.ndarray
+    Array: TypeAlias = numpy.ndarray[Any, Any]
     Integer: TypeAlias = numpy.integer
     Image: TypeAlias = PIL.Image.Image
 else:
