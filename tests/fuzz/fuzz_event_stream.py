@@ -13,10 +13,10 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["promptwire.engine_bridge._engines.http"]):
-    from promptwire.engine_bridge._engines.http.events import EventParser, EventTooLargeError
-    from promptwire.engine_bridge._engines.http.faults import MalformedReplyError
+    from promptwire.engine_bridge._engines.http.errors import MalformedReplyError
+    from promptwire.engine_bridge._engines.http.events import EventParser
     from promptwire.engine_bridge._engines.http.replies import parse_object, required
-    from promptwire.engine_bridge._engines.http.vllm_replies import (
+    from promptwire.engine_bridge._engines.http.servers.vllm.replies import (
         cached_tokens,
         output_of,
         prompt_logprobs,
@@ -42,7 +42,7 @@ def parse(chunks, limit):
         for chunk in chunks:
             for event in parser.feed(chunk):
                 events.append(event)
-    except EventTooLargeError:
+    except MalformedReplyError:
         return events, True
     return events, False
 

@@ -1,4 +1,4 @@
-"""The event-stream parser's slow twin, for its property test and its fuzzer."""
+"""A plain reference for the event-stream parser, for its property test and its fuzzer."""
 
 from promptwire.engine_bridge._engines.http.events import EventParser
 

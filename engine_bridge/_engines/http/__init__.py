@@ -1,19 +1,21 @@
-"""A server as the engine: vLLM's or llama.cpp's, at one URL or several."""
+"""The engine that sends requests to inference servers, at one URL or several.
 
-from collections.abc import Sequence
+The files here hold what all servers share: HTTP, the pool and retries. `servers/` has a folder for
+each kind of server.
+"""
+
+import asyncio
+import importlib
 
 from promptwire.engine_bridge._engines.shared import EngineSetup
 from promptwire.engine_bridge._protocol import Engine
 from promptwire.inputs._system import needs_extra
 
 
-async def open_engine(urls: Sequence[str], setup: EngineSetup) -> Engine:
-    """Connect, and check that each server runs the preprocessor's model."""
-    import asyncio
-    import importlib
-
+async def open_engine(setup: EngineSetup) -> Engine:
+    """Connect to `setup.urls`, and check that each server runs the preprocessor's model."""
     with needs_extra("http", "A server as the engine"):
         await asyncio.to_thread(importlib.import_module, "httpx")
     from promptwire.engine_bridge._engines.http.engine import ServerEngine
 
-    return await ServerEngine.open(urls, setup)
+    return await ServerEngine.open(setup)

@@ -1,4 +1,4 @@
-"""HTTP to one server. Its failures become ours here, and no secret leaves with them."""
+"""The HTTP client for one server. It raises promptwire's errors, with secrets removed."""
 
 import asyncio
 import json
@@ -12,27 +12,30 @@ from urllib.parse import quote
 
 import httpx
 
-from promptwire.engine_bridge._engines.http.events import EventParser, EventTooLargeError
-from promptwire.engine_bridge._engines.http.faults import MalformedReplyError, ServerFault
+from promptwire.engine_bridge._engines.http.errors import (
+    MalformedReplyError,
+    MissingRouteError,
+    RetryableError,
+)
+from promptwire.engine_bridge._engines.http.events import EventParser
 from promptwire.engine_bridge._engines.http.options import API_KEY_VARIABLE, ServerOptions
 from promptwire.engine_bridge._engines.http.replies import Json, parse_object
 from promptwire.inputs import EngineError, InputError, PromptwireError
 
 MAX_REPLY_BYTES = 32 * 2**20
-"""Of one event, and of a whole reply unless the caller expects more."""
+"""The size limit of an event, and the default limit of a whole reply."""
 
 _MAX_ERROR_BYTES = 2**20
 _MAX_QUOTED_CHARS = 500
-# Both servers drop an idle connection after five seconds, and a request must not race with that.
+# Servers drop an idle connection after five seconds. Dropping it sooner avoids a race with that.
 _KEEP_ALIVE_SECONDS = 2.0
 
 
-class MissingRouteError(ServerFault):
-    """The server has no such route, or no such model."""
-
-
 class Client:
-    """Building one may block. A body is a JSON object, or one that is already encoded."""
+    """A connection pool for one server. Creating it may block.
+
+    A request body is a JSON object, or the bytes of one that is already encoded.
+    """
 
     def __init__(self, url: str, options: ServerOptions, tls: ssl.SSLContext) -> None:
         self.url = url
@@ -51,48 +54,42 @@ class Client:
             limits=httpx.Limits(max_connections=None, keepalive_expiry=_KEEP_ALIVE_SECONDS),
         )
 
-    async def ask(self, path: str, body: Json | None = None) -> Json:
-        """A call that waits for no model, so `connect_timeout` covers all of it."""
+    async def query(self, path: str, body: Json | None = None) -> Json:
+        """A `call` that runs no model, so `connect_timeout` limits its whole duration."""
         seconds = self._options.connect_timeout
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 return await self.call(path, body)
-        raise ServerFault(f"{self.url} did not answer {path} in {seconds:g} s (connect_timeout)")
+        raise RetryableError(f"{self.url} did not answer {path} in {seconds:g} s (connect_timeout)")
 
     async def call(
         self, path: str, body: Json | bytes | None, limit: int = MAX_REPLY_BYTES
     ) -> Json:
-        """GET, or POST if there is a body."""
+        """Send a GET, or a POST if there is a body, and return the JSON reply."""
         async with self._response(path, body) as response:
             data = await _read(response, limit)
         if data is None:
             raise MalformedReplyError(f"it is larger than {limit:,} bytes")
-        return self._without_error(parse_object(data), path)
+        return self._checked(parse_object(data), path)
 
     async def stream(self, path: str, body: Json | bytes) -> AsyncGenerator[Json, None]:
-        """The reply's events. Leaving early closes the connection, which aborts the request."""
+        """Yield the reply's events. Closing the generator aborts the request on the server."""
         parser = EventParser(MAX_REPLY_BYTES)
         async with self._response(path, body) as response:
             if not response.headers.get("content-type", "").startswith("text/event-stream"):
-                self._without_error(
-                    parse_object(await _read(response, _MAX_ERROR_BYTES) or b""), path
-                )
+                data = await _read(response, _MAX_ERROR_BYTES) or b""
+                self._checked(parse_object(data), path)
                 raise MalformedReplyError("it is not an event stream")
-            try:
-                async for chunk in response.aiter_raw():
-                    for event in parser.feed(chunk):
-                        if event != b"[DONE]":
-                            yield self._without_error(parse_object(event), path)
-            except EventTooLargeError:
-                raise MalformedReplyError(
-                    f"an event is larger than {MAX_REPLY_BYTES:,} bytes"
-                ) from None
+            async for chunk in response.aiter_raw():
+                for event in parser.feed(chunk):
+                    if event != b"[DONE]":
+                        yield self._checked(parse_object(event), path)
 
     async def aclose(self) -> None:
         await self._http.aclose()
 
-    def quote(self, text: str) -> str:
-        """A server's words, fit for an error: one short printable line, without secrets."""
+    def sanitize(self, text: str) -> str:
+        """Make text from a server safe for an error: one short printable line without secrets."""
         if self._secrets is not None:
             text = self._secrets.sub("[hidden]", text)
         line = " ".join(text.split())
@@ -108,15 +105,15 @@ class Client:
         try:
             async with self._http.stream(method, self.url + path, content=content) as response:
                 if response.status_code != 200:
-                    raise await self._refusal(response, path)
+                    raise await self._status_error(response, path)
                 yield response
             return
         except (httpx.HTTPError, httpx.InvalidURL, ssl.SSLError) as error:
-            cause = self.quote(f"{type(error).__name__}: {error}".removesuffix(": "))
+            cause = self.sanitize(f"{type(error).__name__}: {error}".removesuffix(": "))
         # httpx's error holds the request and its headers, so it must not be chained.
-        raise ServerFault(f"the connection to {self.url} failed ({cause})") from None
+        raise RetryableError(f"the connection to {self.url} failed ({cause})") from None
 
-    async def _refusal(self, response: httpx.Response, path: str) -> PromptwireError:
+    async def _status_error(self, response: httpx.Response, path: str) -> PromptwireError:
         data = await _read(response, _MAX_ERROR_BYTES) or b""
         try:
             reason = _reason(parse_object(data))
@@ -125,8 +122,8 @@ class Client:
         wait = _retry_after(response.headers.get("retry-after", ""))
         return self._error(response.status_code, reason, path, wait)
 
-    def _without_error(self, reply: Json, path: str) -> Json:
-        """Raise an error that came inside an HTTP 200."""
+    def _checked(self, reply: Json, path: str) -> Json:
+        """Return the reply, unless it is an error that was sent with HTTP status 200."""
         error = reply if reply.get("object") == "error" else reply.get("error")
         if error is None:
             return reply
@@ -136,7 +133,7 @@ class Client:
 
     def _error(self, status: int, reason: str, path: str, wait: float = 0.0) -> PromptwireError:
         message = f"{self.url} answered {path} with error {status}"
-        if quoted := self.quote(reason):
+        if quoted := self.sanitize(reason):
             message += f": {quoted}"
         if status in (400, 413, 422):
             return InputError(message)
@@ -145,11 +142,9 @@ class Client:
         if status in (404, 405):
             return MissingRouteError(message)
         if status == 429:
-            return ServerFault(message, "busy", wait)
-        if status in (502, 504):
-            return ServerFault(message, "gone", wait)
+            return RetryableError(message, "busy", wait)
         if status == 408 or status >= 500:
-            return ServerFault(message, "failed", wait)
+            return RetryableError(message, "down" if status in (502, 504) else "failed", wait)
         if 300 <= status < 400:
             return EngineError(f"{message}; redirects are not followed, so give the final URL")
         return EngineError(message)
@@ -182,7 +177,7 @@ def _retry_after(header: str) -> float:
 
 
 def _secret_pattern(options: ServerOptions) -> re.Pattern[str] | None:
-    """Matches each secret, also as a server might echo it: escaped, or without its scheme."""
+    """A pattern for each secret, also as a server might echo it: escaped or without "Bearer"."""
     values = [options.api_key or "", *options.headers.values()]
     secrets = {part for value in values for part in (value, value.rpartition(" ")[2]) if part}
     forms = {

@@ -1,58 +1,47 @@
-"""The engine over a pool of servers: the bound on concurrency, time-outs, retries and aborts."""
+"""The server engine: the concurrency limit, timeouts, retries and cancellation of requests."""
 
 import asyncio
-import logging
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from functools import partial
 from typing import Self
 
-import httpx
-
-from promptwire.engine_bridge._engines.http.client import Client
-from promptwire.engine_bridge._engines.http.connect import Server, connect
-from promptwire.engine_bridge._engines.http.faults import MalformedReplyError, ServerFault, back_off
+from promptwire.engine_bridge._engines.http.errors import MalformedReplyError, RetryableError
 from promptwire.engine_bridge._engines.http.local_model import LocalModel
 from promptwire.engine_bridge._engines.http.options import ServerOptions, checked_urls
 from promptwire.engine_bridge._engines.http.pool import Member, Pool
+from promptwire.engine_bridge._engines.http.retries import wait_or_give_up
+from promptwire.engine_bridge._engines.http.servers import Server
 from promptwire.engine_bridge._engines.shared import EngineSetup
 from promptwire.engine_bridge._protocol import Capabilities, EngineOutput, EngineRequest
 from promptwire.inputs import EngineError, InputError, UnsupportedError
 from promptwire.inputs._system import Tensor
 from promptwire.preprocess import pipeline_of
 
-logger = logging.getLogger("promptwire")
-
 
 class _Outputs(asyncio.Queue[EngineOutput | None]):
-    """A request's outputs, then `None`. Its size is bounded by the request's `max_tokens`."""
+    """A queue of a request's outputs, then `None`. `max_tokens` bounds its size."""
 
     delivered = 0
+    """How many ids have been put in. A request is retried only while this is 0."""
 
 
 class ServerEngine:
-    """Each request is read by a task of its own, so that a slow reader holds no place in the
-    bound on concurrency, and is not taken for a stalled server."""
+    """An `Engine` that sends each request to one server of a pool.
 
-    def __init__(
-        self,
-        pool: Pool,
-        model: LocalModel,
-        options: ServerOptions,
-        capabilities: Capabilities,
-        concurrency: int,
-    ) -> None:
+    Each reply is read by its own task. So a caller who reads slowly does not count towards the
+    concurrency limit, and is not mistaken for a stalled server.
+    """
+
+    def __init__(self, pool: Pool, capabilities: Capabilities, concurrency: int) -> None:
+        self.capabilities = capabilities
         self._pool = pool
-        self._model = model
-        self._options = options
-        self._capabilities = capabilities
-        self._places = asyncio.Semaphore(options.max_concurrency or concurrency)
+        self._slots = asyncio.Semaphore(pool.options.max_concurrency or concurrency)
         self._tasks: set[asyncio.Task[None]] = set()
         self._closed = False
 
     @classmethod
-    async def open(cls, urls: Sequence[str], setup: EngineSetup) -> Self:
-        roots, options = checked_urls(urls), ServerOptions.from_setup(setup)
+    async def open(cls, setup: EngineSetup) -> Self:
+        roots, options = checked_urls(setup.urls), ServerOptions.from_setup(setup)
         info = setup.preprocessor.model
         if info.is_encoder_decoder or info.task != "generate":
             raise UnsupportedError(
@@ -60,23 +49,12 @@ class ServerEngine:
                 f'{info.name!r} is not one; open it with engine="transformers"'
             )
         model = await asyncio.to_thread(LocalModel, pipeline_of(setup.preprocessor))
-        clients = await asyncio.to_thread(_clients, roots, options)
-        pool = Pool(clients, partial(connect, model=model, options=options))
+        pool = await asyncio.to_thread(Pool, roots, model, options)
         try:
-            retries = 0
-            while True:
-                try:
-                    return cls(pool, model, options, *await pool.open())
-                except ServerFault as fault:
-                    await _wait_or_give_up(options, retries, fault)
-                    retries += 1
+            return cls(pool, *await pool.open())
         except BaseException:
             await pool.aclose()
             raise
-
-    @property
-    def capabilities(self) -> Capabilities:
-        return self._capabilities
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[EngineOutput, None]:
         if self._closed:
@@ -93,10 +71,10 @@ class ServerEngine:
                 raise EngineError("the engine was closed during the request")
             task.result()
         finally:
-            await _stop([task])
+            await _cancel([task])
 
     async def embed(self, token_ids: Sequence[int]) -> Tensor:
-        return await asyncio.to_thread(self._model.embed, token_ids)
+        return await asyncio.to_thread(self._pool.model.embed, token_ids)
 
     async def release(self, session_id: str) -> None:
         self._pool.release(session_id)
@@ -104,45 +82,47 @@ class ServerEngine:
     async def aclose(self) -> None:
         self._closed = True
         try:
-            await _stop(list(self._tasks))
+            await _cancel(list(self._tasks))
         finally:
             await self._pool.aclose()
 
     def _forget(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
         if not task.cancelled():
-            task.exception()  # Else asyncio logs the failure of a request whose reader has left.
+            task.exception()  # Or asyncio would log the error if the caller has stopped reading.
 
     async def _run(self, request: EngineRequest, outputs: _Outputs) -> None:
+        """Make attempts until one succeeds, or until the request can no longer be retried."""
         tried: set[Member] = set()
         retries = 0
-        async with self._places:
+        async with self._slots:
             while True:
                 try:
-                    return await self._try(request, outputs, tried)
-                except ServerFault as fault:
+                    return await self._attempt(request, outputs, tried)
+                except (RetryableError, InputError) as error:
                     if outputs.delivered:
-                        raise _broken(fault, outputs.delivered) from None
-                    # Moving to a server not yet tried costs neither a retry nor a wait.
-                    stays = fault.kind == "busy" and request.session_id is not None
+                        raise EngineError(
+                            f"the reply broke off after token {outputs.delivered}: {error}"
+                        ) from None
+                    if isinstance(error, InputError):
+                        raise
+                    # A session waits for its busy server, which has its cache. Any other request
+                    # moves to an untried server at once, and that does not count as a retry.
+                    stays = error.kind == "busy" and request.session_id is not None
                     if stays or not self._pool.has_other(tried):
-                        await _wait_or_give_up(self._options, retries, fault)
+                        await wait_or_give_up(self._pool.options, retries, error)
                         retries += 1
                         tried.clear()
-                except InputError as error:
-                    if outputs.delivered:
-                        raise _broken(error, outputs.delivered) from None
-                    raise
 
-    async def _try(self, request: EngineRequest, outputs: _Outputs, tried: set[Member]) -> None:
+    async def _attempt(self, request: EngineRequest, outputs: _Outputs, tried: set[Member]) -> None:
         member, server = await self._pool.choose(request.session_id, tried)
         tried.add(member)
         member.load += 1
         try:
             await self._read(server, member.client.url, request, outputs)
-        except ServerFault as fault:
-            if fault.kind == "gone":
-                self._pool.mark_down(member, server, fault)
+        except RetryableError as error:
+            if error.kind == "down":
+                self._pool.mark_down(member, server, error)
             raise
         finally:
             member.load -= 1
@@ -150,7 +130,7 @@ class ServerEngine:
     async def _read(
         self, server: Server, url: str, request: EngineRequest, outputs: _Outputs
     ) -> None:
-        seconds = self._options.timeout
+        seconds = self._pool.options.timeout
         try:
             async with asyncio.timeout(seconds) as deadline:
                 async with aclosing(server.generate(request)) as stream:
@@ -162,22 +142,14 @@ class ServerEngine:
                             return
                         deadline.reschedule(asyncio.get_running_loop().time() + seconds)
         except TimeoutError:
-            raise ServerFault(f"{url} sent no token for {seconds:g} s (timeout)") from None
+            raise RetryableError(f"{url} sent no token for {seconds:g} s (timeout)") from None
         except MalformedReplyError as error:
-            raise ServerFault(f"a reply from {url} is malformed: {error}") from None
-        raise ServerFault(f"{url} ended the stream before the end of the reply")
-
-
-def _clients(urls: Sequence[str], options: ServerOptions) -> list[Client]:
-    try:
-        tls = httpx.create_ssl_context()
-    except OSError as error:
-        raise EngineError(f"the TLS certificates cannot be loaded: {error}") from error
-    return [Client(url, options, tls) for url in urls]
+            raise RetryableError(f"a reply from {url} is malformed: {error}") from None
+        raise RetryableError(f"{url} ended the stream before the end of the reply")
 
 
 def _check_ending(output: EngineOutput, before: int, request: EngineRequest, url: str) -> None:
-    """A server's own settings can end a reply early, and it does not say so."""
+    """Check that the reply ends where we asked. A server's settings can silently cut it short."""
     ids, stops = output.token_ids, request.params.stop_token_ids
     total = before + len(ids)
     if total > request.max_tokens:
@@ -191,22 +163,8 @@ def _check_ending(output: EngineOutput, before: int, request: EngineRequest, url
         raise EngineError(f"{url} ended the reply at id {ids[-1]}, by a stop rule of its own")
 
 
-def _broken(error: Exception, delivered: int) -> EngineError:
-    return EngineError(f"the reply broke off after token {delivered}: {error}")
-
-
-async def _wait_or_give_up(options: ServerOptions, retries: int, fault: ServerFault) -> None:
-    if retries >= options.max_retries:
-        raise EngineError(
-            f"{fault} (tried {retries + 1} times)" if retries else str(fault)
-        ) from None
-    delay = back_off(options.retry_delay, retries, fault)
-    logger.info("trying again in %.1f s: %s", delay, fault)
-    await asyncio.sleep(delay)
-
-
-async def _stop(tasks: Sequence[asyncio.Task[None]]) -> None:
-    """Cancel, and wait for the connections to close. That goes on if the caller is cancelled."""
+async def _cancel(tasks: Sequence[asyncio.Task[None]]) -> None:
+    """Cancel the tasks and wait for them. They finish closing even if the caller is cancelled."""
     if running := [task for task in tasks if not task.done()]:
         for task in running:
             if not task.cancelling():

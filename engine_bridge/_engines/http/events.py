@@ -1,18 +1,19 @@
-"""Server-sent events from bytes. Unlike httpx's own line reader, it holds a bounded amount."""
+"""A parser of server-sent events. Unlike httpx's line reader, it limits how much it buffers."""
 
 import codecs
 import re
 from collections.abc import Iterator
 
+from promptwire.engine_bridge._engines.http.errors import MalformedReplyError
+
 _LINE_END = re.compile(rb"\r\n?|\n")
 
 
-class EventTooLargeError(Exception):
-    """An event has grown past the parser's limit."""
-
-
 class EventParser:
-    """Gives each event's data, whatever the chunks. An unfinished last event is never given."""
+    """An incremental parser that yields the data of each complete event.
+
+    Chunks may be split anywhere. `limit` is the largest event, in bytes.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -36,7 +37,7 @@ class EventParser:
 
     def _extend(self, piece: bytes) -> None:
         if len(self._data) + len(self._line) + len(piece) > self._limit:
-            raise EventTooLargeError
+            raise MalformedReplyError(f"an event is larger than {self._limit:,} bytes")
         self._line += piece
 
     def _end_line(self) -> bytes | None:

@@ -1,4 +1,4 @@
-"""What is known of the model on this side of the connection."""
+"""The parts of the model that are loaded in this process, as the server engine uses them."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -14,7 +14,7 @@ SAMPLE_TEXT = "The quick brown fox jumps over the lazy dog, and Paris is the cap
 
 
 class LocalModel:
-    """Building one may block."""
+    """The model's sizes, tokenizer and embedding table. Creating it may block."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._info = pipeline.model
@@ -24,8 +24,8 @@ class LocalModel:
         self.hidden_size = self._info.hidden_size
         self.takes_images = pipeline.may_take_media and "image" in pipeline.media.placeholders
         self.sample_text_ids = self.encode(SAMPLE_TEXT)
-        self.pieces = self._sample_pieces()
-        """The text of some special ids, and of words from all over the vocabulary."""
+        self.sample_tokens = self._sample_tokens()
+        """The text of some special ids and ordinary words, to compare with a server's."""
 
     def encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False)
@@ -34,7 +34,7 @@ class LocalModel:
         return self._tokenizer.decode(token_ids, skip_special_tokens=False)
 
     def embed(self, token_ids: Sequence[int]) -> Tensor:
-        """Blocks. No server gives its input embeddings, so they come from the checkpoint."""
+        """Read the ids' embeddings from the checkpoint, since no server returns them. Blocks."""
         return self._table.rows(token_ids)
 
     @cached_property
@@ -45,12 +45,12 @@ class LocalModel:
 
         return EmbeddingTable(self._info, torch.float32, {})
 
-    def _sample_pieces(self) -> dict[int, str]:
+    def _sample_tokens(self) -> dict[int, str]:
         spread = range(0, self.vocab_size, max(1, self.vocab_size // 128))
         words = {token: self._tokenizer.decode([token]).strip() for token in spread}
-        # Tokenizers spell bytes and spaces in ways of their own, but all agree on letters.
-        pieces = {token: word for token, word in words.items() if word.isascii() and word.isalpha()}
+        # Implementations decode bytes and spaces differently, but they all agree on letters.
+        sample = {token: word for token, word in words.items() if word.isascii() and word.isalpha()}
         for token in (*sorted(self._tokenizer.special_ids)[:16], *self._info.eos_token_ids):
             if token < self.vocab_size:
-                pieces[token] = self.decode([token])
-        return pieces
+                sample[token] = self.decode([token])
+        return sample

@@ -1,9 +1,10 @@
-"""The URLs and `engine_options` of a server engine. No error here quotes what may be a secret."""
+"""Checks of the URLs and `engine_options`. No error here quotes what may be a secret."""
 
 import dataclasses
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import httpx
@@ -23,12 +24,12 @@ API_KEY_VARIABLE = "PROMPTWIRE_API_KEY"
 
 _HEADER_NAME = re.compile(r"[A-Za-z0-9_-]+")
 _HEADER_VALUE = re.compile(r"[ -~]+")
-_OWN_HEADERS = ("accept-encoding", "content-length", "content-type", "transfer-encoding")
+_RESERVED_HEADERS = ("accept-encoding", "content-length", "content-type", "transfer-encoding")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ServerOptions:
-    """Each field is a key of `engine_options`. Times are in seconds."""
+    """The server engine's options. Each field is a key of `engine_options`; times are seconds."""
 
     api_key: str | None = dataclasses.field(default=None, repr=False)
     headers: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
@@ -38,7 +39,7 @@ class ServerOptions:
     max_concurrency: int | None = None
     max_retries: int = 3
     retry_delay: float = 0.5
-    mm_processor_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    mm_processor_kwargs: Mapping[str, object] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def from_setup(cls, setup: EngineSetup) -> Self:
@@ -55,7 +56,7 @@ class ServerOptions:
 
 
 def checked_urls(urls: Sequence[str]) -> list[str]:
-    """Each server's root, without a closing slash or `/v1`."""
+    """Check the URLs, and return each server's root, without a trailing slash or `/v1`."""
     if not urls:
         raise InputError("engine must not be an empty list")
     roots: list[str] = []
@@ -68,9 +69,9 @@ def checked_urls(urls: Sequence[str]) -> list[str]:
     return roots
 
 
-def _root(url: object, path: str) -> str:
+def _root(url: str, path: str) -> str:
     try:
-        parts = httpx.URL(url.strip()) if isinstance(url, str) else None
+        parts = httpx.URL(url.strip())
     except (httpx.InvalidURL, ValueError):
         parts = None
     if parts is None or parts.scheme not in ("http", "https") or not parts.raw_host:
@@ -108,23 +109,19 @@ def _headers(value: object, path: str) -> dict[str, str]:
     if not all(isinstance(name, str) and _HEADER_NAME.fullmatch(name) for name in value):
         raise InputError(f"each name in {path} must be letters, digits and dashes")
     for name in value:
-        if name.lower() in _OWN_HEADERS:
+        if name.lower() in _RESERVED_HEADERS:
             raise InputError(f"{path} must not have {name}, which is set by promptwire")
     return {name: _secret(text, f"{path}[{name!r}]") for name, text in value.items()}
 
 
-def _seconds(value: object, path: str) -> float:
-    return check_float(value, path, 0, above=True)
-
-
-_CHECKS: Mapping[str, Any] = {
+_CHECKS: Mapping[str, Callable[[object, str], Any]] = {
     "api_key": _secret,
     "headers": _headers,
     "served_model_name": check_name,
-    "timeout": _seconds,
-    "connect_timeout": _seconds,
-    "max_concurrency": lambda value, path: check_int(value, path, 1),
+    "timeout": partial(check_float, low=0, above=True),
+    "connect_timeout": partial(check_float, low=0, above=True),
+    "max_concurrency": partial(check_int, low=1),
     "max_retries": check_int,
-    "retry_delay": lambda value, path: check_float(value, path, 0),
+    "retry_delay": partial(check_float, low=0),
     "mm_processor_kwargs": lambda value, path: copy_tree(check_mapping(value, path), path),
 }

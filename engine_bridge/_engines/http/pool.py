@@ -1,14 +1,19 @@
-"""Which servers are up, and which one a request goes to."""
+"""The pool of servers: which of them are up, and which one gets each request."""
 
 import asyncio
 import dataclasses
 import logging
 import time
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
+
+import httpx
 
 from promptwire.engine_bridge._engines.http.client import Client
-from promptwire.engine_bridge._engines.http.connect import Server
-from promptwire.engine_bridge._engines.http.faults import ServerFault
+from promptwire.engine_bridge._engines.http.errors import RetryableError
+from promptwire.engine_bridge._engines.http.local_model import LocalModel
+from promptwire.engine_bridge._engines.http.options import ServerOptions
+from promptwire.engine_bridge._engines.http.retries import wait_or_give_up
+from promptwire.engine_bridge._engines.http.servers import Server, connect
 from promptwire.engine_bridge._protocol import Capabilities
 from promptwire.inputs import EngineError
 
@@ -19,39 +24,49 @@ RECHECK_SECONDS = 5.0
 
 @dataclasses.dataclass(eq=False)
 class Member:
-    """One URL. It has a `server` only while it is up, and is checked anew before it has one again,
-    since what comes back at an address may be another model."""
+    """The state of one URL in the pool.
+
+    `server` is set only while the URL is up. It is checked again after every outage, because the
+    server that comes back at an address may run another model.
+    """
 
     client: Client
     server: Server | None = None
     load: int = 0
-    last_turn: int = 0
+    last_chosen: int = 0
     error: EngineError | None = None
     failed_at: float = 0.0
     check: asyncio.Task[None] | None = None
 
 
 class Pool:
-    def __init__(
-        self, clients: Sequence[Client], connect: Callable[[Client], Awaitable[Server]]
-    ) -> None:
-        self._members = [Member(client) for client in clients]
-        self._connect = connect
+    """The servers of one engine, with load balancing and session affinity. Creating it blocks."""
+
+    def __init__(self, urls: Sequence[str], model: LocalModel, options: ServerOptions) -> None:
+        try:
+            tls = httpx.create_ssl_context()
+        except OSError as error:
+            raise EngineError(f"the TLS certificates cannot be loaded: {error}") from error
+        self.model, self.options = model, options
+        self._members = [Member(Client(url, options, tls)) for url in urls]
         self._declared: Capabilities | None = None
-        self._homes: dict[str, Member] = {}
-        self._turn = 0
+        self._by_session: dict[str, Member] = {}
+        self._choices = 0
 
     async def open(self) -> tuple[Capabilities, int]:
-        """Check every URL. Gives what those that are up can all do, and how much at once."""
-        await asyncio.wait([self._checking(member) for member in self._members])
-        errors = [member.error for member in self._members if member.error is not None]
-        for error in errors:
-            if not isinstance(error, ServerFault):
-                raise error
-        servers = [member.server for member in self._members if member.server is not None]
-        if not servers:
-            raise self._none_is_up()
-        self._declared = shared_capabilities([server.capabilities for server in servers])
+        """Check every URL, and return the common capabilities and total concurrency of those up."""
+        retries = 0
+        while True:
+            await asyncio.wait([self._start_check(member) for member in self._members])
+            errors = [member.error for member in self._members if member.error is not None]
+            for error in errors:
+                if not isinstance(error, RetryableError):
+                    raise error
+            if servers := self._up().values():
+                break
+            await wait_or_give_up(self.options, retries, self._none_is_up())
+            retries += 1
+        self._declared = _intersection([server.capabilities for server in servers])
         for error in errors:
             logger.warning("going on without a server for now: %s", error)
         return self._declared, sum(server.concurrency for server in servers)
@@ -59,36 +74,36 @@ class Pool:
     async def choose(
         self, session_id: str | None, avoid: Collection[Member]
     ) -> tuple[Member, Server]:
-        """The session's own server, or else the least loaded. One in `avoid` only if no other."""
+        """Choose the session's server, or else the least loaded. `avoid` is the last resort."""
         for member in self._members:
             if member.server is None and time.monotonic() > member.failed_at + RECHECK_SECONDS:
-                self._checking(member)
+                self._start_check(member)
         if not self._up():
-            checks = {self._checking(member) for member in self._members}
+            checks = {self._start_check(member) for member in self._members}
             while checks and not self._up():
                 _, checks = await asyncio.wait(checks, return_when=asyncio.FIRST_COMPLETED)
         if not (up := self._up()):
             raise self._none_is_up()
-        home = None if session_id is None else self._homes.get(session_id)
-        member = min(up, key=lambda one: (one in avoid, one is not home, one.load, one.last_turn))
-        self._turn += 1
-        member.last_turn = self._turn
+        preferred = None if session_id is None else self._by_session.get(session_id)
+        member = min(up, key=lambda m: (m in avoid, m is not preferred, m.load, m.last_chosen))
+        self._choices += 1
+        member.last_chosen = self._choices
         if session_id is not None:
-            self._homes[session_id] = member
+            self._by_session[session_id] = member
         return member, up[member]
 
     def has_other(self, tried: Collection[Member]) -> bool:
         return any(member not in tried for member in self._up())
 
-    def mark_down(self, member: Member, server: Server, fault: ServerFault) -> None:
-        # A request may outlive the connection that it began under.
+    def mark_down(self, member: Member, server: Server, error: RetryableError) -> None:
+        # The URL may have been checked again since the failed request began.
         if member.server is server:
-            member.server, member.error, member.failed_at = None, fault, time.monotonic()
+            member.server, member.error, member.failed_at = None, error, time.monotonic()
             if self._up():
-                logger.warning("going on without a server for now: %s", fault)
+                logger.warning("going on without a server for now: %s", error)
 
     def release(self, session_id: str) -> None:
-        self._homes.pop(session_id, None)
+        self._by_session.pop(session_id, None)
 
     async def aclose(self) -> None:
         checks = [member.check for member in self._members if member.check is not None]
@@ -101,16 +116,17 @@ class Pool:
     def _up(self) -> dict[Member, Server]:
         return {member: member.server for member in self._members if member.server is not None}
 
-    def _checking(self, member: Member) -> asyncio.Task[None]:
+    def _start_check(self, member: Member) -> asyncio.Task[None]:
+        """Start a check of the URL, unless one is already running."""
         if member.check is None or member.check.done():
             member.check = asyncio.create_task(self._check(member))
         return member.check
 
     async def _check(self, member: Member) -> None:
         try:
-            server = await self._connect(member.client)
+            server = await connect(member.client, self.model, self.options)
             declared = self._declared
-            if declared and shared_capabilities([declared, server.capabilities]) != declared:
+            if declared and _intersection([declared, server.capabilities]) != declared:
                 raise EngineError(
                     f"{member.client.url} can do less than the servers that the bridge was opened "
                     "with; start it with their options, or open a new bridge"
@@ -121,17 +137,19 @@ class Pool:
                 logger.warning("going on without a server for now: %s", error)
             member.server, member.error, member.failed_at = None, error, time.monotonic()
 
-    def _none_is_up(self) -> EngineError:
+    def _none_is_up(self) -> RetryableError:
+        """The error for a pool with no server up. It is raised at once if no retry can help."""
         errors = [member.error for member in self._members]
         message = "; ".join(map(str, errors))
         if len(errors) > 1:
             message = f"none of the {len(errors)} servers is up: {message}"
-        waits = [error.retry_after for error in errors if isinstance(error, ServerFault)]
-        return ServerFault(message, "gone", min(waits)) if waits else EngineError(message)
+        if waits := [error.retry_after for error in errors if isinstance(error, RetryableError)]:
+            return RetryableError(message, "down", min(waits))
+        raise EngineError(message)
 
 
-def shared_capabilities(each: Sequence[Capabilities]) -> Capabilities:
-    """What all of them can do, since any request may go to any of them."""
+def _intersection(each: Sequence[Capabilities]) -> Capabilities:
+    """What all the servers can do, since a request may go to any of them."""
     first, *others = each
     for other in others:
         if other.name != first.name:

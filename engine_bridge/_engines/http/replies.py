@@ -1,11 +1,11 @@
-"""Checked reading of a server's JSON, which is trusted no more than any other input."""
+"""Typed access to a server's JSON. Anything unexpected raises `MalformedReplyError`."""
 
 import json
 import math
 from collections.abc import Iterable
 from typing import Any, TypeAlias, TypeVar
 
-from promptwire.engine_bridge._engines.http.faults import MalformedReplyError
+from promptwire.engine_bridge._engines.http.errors import MalformedReplyError
 
 Json: TypeAlias = dict[str, Any]
 
@@ -40,6 +40,7 @@ def required(parent: object, key: str, kind: type[_T]) -> _T:
 
 
 def count(parent: object, key: str, low: int = 0) -> int:
+    """`parent[key]`, which must be an integer of at least `low`."""
     value = required(parent, key, int)
     if not low <= value < 2**63:
         raise MalformedReplyError(f"{key!r} is out of range")
@@ -47,7 +48,7 @@ def count(parent: object, key: str, low: int = 0) -> int:
 
 
 def token_id(value: object, vocab_size: int) -> int:
-    """An id, also in the forms that JSON keys take: `"12"` and `"token_id:12"`."""
+    """A token id, given as a number or in the forms of a JSON key: `"12"` and `"token_id:12"`."""
     if isinstance(value, str):
         digits = value.removeprefix("token_id:")
         value = int(digits) if digits.isdecimal() and len(digits) < 20 else None
@@ -68,16 +69,21 @@ def logprob(value: object) -> float:
     return value
 
 
-def entry(value: object, id_key: str, vocab_size: int) -> tuple[int, float]:
-    """The id and logprob of an object that has both."""
+def logprob_object(value: object) -> Json:
     if not isinstance(value, dict):
         raise MalformedReplyError("a logprob entry is not an object")
-    return token_id(value.get(id_key), vocab_size), logprob(value.get("logprob"))
+    return value
 
 
-def likeliest(entries: Iterable[tuple[int, float]], k: int) -> dict[int, float]:
-    """Exactly `k` entries. Servers add the sampled id to the ones that were asked for."""
-    ranked = sorted(dict(entries).items(), key=lambda item: -item[1])
+def logprobs_by_id(entries: Iterable[object], id_key: str, vocab_size: int) -> dict[int, float]:
+    """Read objects that each have an id, under `id_key`, and a `logprob`."""
+    objects = map(logprob_object, entries)
+    return {token_id(one.get(id_key), vocab_size): logprob(one.get("logprob")) for one in objects}
+
+
+def likeliest(logprobs: dict[int, float], k: int) -> dict[int, float]:
+    """The `k` likeliest entries. Servers also list the sampled id, however unlikely it is."""
+    ranked = sorted(logprobs.items(), key=lambda item: -item[1])
     if len(ranked) < k:
         raise MalformedReplyError("it has fewer top logprobs than were asked for")
     return dict(ranked[:k])

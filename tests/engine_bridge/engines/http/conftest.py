@@ -1,3 +1,4 @@
+import functools
 from contextlib import AsyncExitStack
 
 import pytest
@@ -9,6 +10,13 @@ from support.mock_server import MockServer
 @pytest.fixture(autouse=True)
 def no_key_from_outside(monkeypatch):
     monkeypatch.delenv("PROMPTWIRE_API_KEY", raising=False)
+
+
+@pytest.fixture(scope="session")
+def cached_ssl_context():
+    import httpx
+
+    return functools.cache(httpx.create_ssl_context)
 
 
 @pytest.fixture(params=["vllm", "llamacpp"])
@@ -30,8 +38,10 @@ async def serve(reference_tokenizer):
 
 
 @pytest.fixture
-async def connect(pre, serve):
+async def connect(pre, serve, monkeypatch, cached_ssl_context):
     """Opens a bridge to servers, which retries without a wait."""
+    # Loading the certificates for each bridge would be much of these tests' time.
+    monkeypatch.setattr("httpx.create_ssl_context", cached_ssl_context)
     async with AsyncExitStack() as stack:
 
         async def open_bridge(*servers, **options):

@@ -10,7 +10,7 @@ from promptwire import (
     SamplingParams,
     UnsupportedError,
 )
-from promptwire.engine_bridge._engines.http.identity import short_name
+from promptwire.engine_bridge._engines.http.servers.identity import short_name
 from support.mock_server import status
 from support.models import CROSS_ENCODER, SMOLLM, T5
 

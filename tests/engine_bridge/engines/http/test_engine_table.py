@@ -8,8 +8,9 @@ from typing import get_args
 import pytest
 
 from promptwire import SamplingParams
-from promptwire.engine_bridge._engines.http.capabilities import LLAMA_CPP_SERVER, VLLM_SERVER
 from promptwire.engine_bridge._engines.http.options import ServerOptions
+from promptwire.engine_bridge._engines.http.servers.llama_cpp.server import LLAMA_CPP_SERVER
+from promptwire.engine_bridge._engines.http.servers.vllm.probe import VLLM_SERVER
 from promptwire.engine_bridge._engines.transformers.capabilities import CAPABILITIES as TRANSFORMERS
 from promptwire.engine_bridge._engines.vllm.capabilities import CAPABILITIES as VLLM
 from promptwire.engine_bridge._protocol import ENGINE_PARAMETERS, Feature

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from promptwire.engine_bridge._engines.http.events import EventParser, EventTooLargeError
+from promptwire.engine_bridge._engines.http.errors import MalformedReplyError
+from promptwire.engine_bridge._engines.http.events import EventParser
 from support.event_streams import events_of, plain_events
 
 
@@ -37,7 +38,7 @@ def test_any_chunking_gives_the_events_of_the_whole(chunks):
 def test_an_event_past_the_limit_is_refused_after_the_ones_before_it(stream):
     events = EventParser(100).feed(b"data: fine\n\n" + stream)
     assert next(events) == b"fine"
-    with pytest.raises(EventTooLargeError):
+    with pytest.raises(MalformedReplyError, match="larger than 100 bytes"):
         next(events)
 
 

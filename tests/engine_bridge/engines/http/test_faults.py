@@ -8,8 +8,9 @@ import pytest
 
 from promptwire import EngineError, InputError, SamplingParams
 from promptwire.engine_bridge._engines.http import client as _client
-from promptwire.engine_bridge._engines.http import engine as _engine
-from promptwire.engine_bridge._engines.http.faults import ServerFault, back_off
+from promptwire.engine_bridge._engines.http import retries as _retries
+from promptwire.engine_bridge._engines.http.errors import RetryableError
+from promptwire.engine_bridge._engines.http.retries import back_off
 from support.mock_server import continuation, cut, ordinary, send, stall, status, until
 
 PROMPT = [504, 3575, 282]
@@ -50,7 +51,7 @@ async def read_all(bridge, ids):
 def waits(monkeypatch):
     """The waits that the engine would have made."""
     asked = []
-    monkeypatch.setattr(_engine, "back_off", lambda *given: asked.append(back_off(*given)) or 0)
+    monkeypatch.setattr(_retries, "back_off", lambda *given: asked.append(back_off(*given)) or 0)
     return asked
 
 
@@ -103,7 +104,7 @@ async def test_retry_after_is_obeyed_up_to_a_minute(serve, connect, waits):
 
 
 def test_no_wait_is_longer_than_a_minute():
-    assert back_off(0.5, 10_000, ServerFault("")) == 60
+    assert back_off(0.5, 10_000, RetryableError("")) == 60
 
 
 @pytest.mark.parametrize(
@@ -236,7 +237,7 @@ async def test_leaving_early_closes_the_connection(serve, connect, kind):
     await until(lambda: server.open_streams == 0)
 
 
-async def test_cancelling_closes_the_connection_and_frees_the_place(serve, connect, kind):
+async def test_cancelling_closes_the_connection_and_frees_its_slot(serve, connect, kind):
     server = await serve(kind, stall(after=0))
     bridge = await connect(server, max_concurrency=1)
     task = asyncio.create_task(bridge.complete(PROMPT, FIVE))
@@ -279,7 +280,7 @@ async def test_no_more_requests_run_at_once_than_the_bound(serve, connect, kind,
     assert [result.token_ids for result in await batch] == [RIGHT] * 8
 
 
-async def test_a_reader_that_pauses_holds_no_place(serve, connect):
+async def test_a_reader_that_pauses_holds_no_slot(serve, connect):
     bridge = await connect(await serve(), max_concurrency=1)
     paused = bridge.generate(PROMPT, FIVE)
     ids = (await anext(paused)).token_ids

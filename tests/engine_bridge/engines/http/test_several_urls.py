@@ -163,6 +163,6 @@ async def test_an_ended_session_is_forgotten(serve, connect, monkeypatch):
     monkeypatch.setattr(_pool.Pool, "open", lambda pool: pools.append(pool) or original(pool))
     session = (await connect(await serve())).session()
     await session.complete(PROMPT, THREE)
-    assert len(pools[0]._homes) == 1
+    assert len(pools[0]._by_session) == 1
     await session.aclose()
-    await until(lambda: not pools[0]._homes)
+    await until(lambda: not pools[0]._by_session)

@@ -3,7 +3,6 @@
 import os
 import socket
 import subprocess
-import sys
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,9 +11,7 @@ from pathlib import Path
 import pytest
 
 from support.models import SMOLLM
-from support.real_vllm import ENVIRONMENT
 
-ENGINES = Path(__file__).parents[5] / ".engines"
 START_SECONDS = 400
 
 
@@ -45,37 +42,6 @@ def run_server(tmp_path_factory):
             yield server
         finally:
             stop(process)
-
-    return run
-
-
-@pytest.fixture(scope="session")
-def run_vllm(run_server):
-    def run(model, *flags):
-        return run_server(
-            [
-                *(sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry"),
-                *("--model", model, "--dtype", "float32", "--enforce-eager", *flags),
-            ],
-            **ENVIRONMENT,
-        )
-
-    return run
-
-
-@pytest.fixture(scope="session")
-def run_llama_cpp(run_server):
-    program = ENGINES / "llama-cpp/bin/llama-server"
-    weights = ENGINES / "SmolLM2-135M-Instruct-F32.gguf"
-    assert program.exists() and weights.exists(), "run scripts/build-llama-cpp first"
-
-    def run(*flags):
-        # A float32 cache and plain attention keep its arithmetic close to transformers'.
-        exact = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
-        threads = ("--threads", os.environ.get("OMP_NUM_THREADS", "-1"))
-        return run_server(
-            [program, "-m", weights, "--offline", "--no-ui", *exact, *threads, *flags]
-        )
 
     return run
 

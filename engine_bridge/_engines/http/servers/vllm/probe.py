@@ -1,38 +1,53 @@
-"""What one vLLM server can do. Its flags cannot be read, so each is found by a small request."""
+"""Finds what a vLLM server can do. Its flags cannot be read, so each takes a trial request."""
 
 import dataclasses
 import re
 
 from promptwire.engine_bridge._engines.http import replies as read
-from promptwire.engine_bridge._engines.http.capabilities import VLLM_SERVER
-from promptwire.engine_bridge._engines.http.client import Client, MissingRouteError
-from promptwire.engine_bridge._engines.http.faults import MalformedReplyError
-from promptwire.engine_bridge._engines.http.identity import check_tokenizer
+from promptwire.engine_bridge._engines.http.client import Client
+from promptwire.engine_bridge._engines.http.errors import MissingRouteError
 from promptwire.engine_bridge._engines.http.local_model import SAMPLE_TEXT, LocalModel
 from promptwire.engine_bridge._engines.http.replies import Json
-from promptwire.engine_bridge._engines.http.vllm_replies import cached_tokens, output_of
-from promptwire.engine_bridge._engines.http.vllm_requests import COMPLETIONS, GENERATE
+from promptwire.engine_bridge._engines.http.servers.identity import check_tokenizer
+from promptwire.engine_bridge._engines.http.servers.vllm.replies import (
+    cached_tokens,
+    first_choice,
+    output_of,
+)
+from promptwire.engine_bridge._engines.http.servers.vllm.requests import COMPLETIONS, GENERATE
 from promptwire.engine_bridge._protocol import Capabilities, Feature
 from promptwire.inputs import InputError
 
+VLLM_SERVER = Capabilities(
+    name="vLLM server",
+    features=frozenset({"embeds", "mixed_embeds", "embed", "image", "cache_salt", "cached_tokens"}),
+    processes_media=True,
+    refusals={
+        "embeds": "start it with --enable-prompt-embeds",
+        "image": "start it with --enable-scale-out",
+        "logprobs": "they would not be raw; start it with --logprobs-mode raw_logprobs",
+    },
+)
+"""The most that a vLLM server can do."""
+
 
 async def probe(client: Client, card: Json, model: LocalModel) -> Capabilities:
-    """Check the tokenizer, and narrow the declaration to what is switched on."""
+    """Check the tokenizer, and return the capabilities that the server's flags enable."""
     named = {"model": card["id"]}
-    encoded = await client.ask(
+    encoded = await client.query(
         "/tokenize", named | {"prompt": SAMPLE_TEXT, "add_special_tokens": False}
     )
-    decoded = await client.ask("/detokenize", named | {"tokens": list(model.pieces)})
+    decoded = await client.query("/detokenize", named | {"tokens": list(model.sample_tokens)})
     ids, text = read.required(encoded, "tokens", list), read.required(decoded, "prompt", str)
     check_tokenizer(client, model, ids, text)
 
     trial = named | {"prompt": model.sample_text_ids[:2], "max_tokens": 1}
     raw_logprobs, reports_cache = await _trial_token(client, trial, model)
-    too_many = await _refusal(client, COMPLETIONS, trial | {"logprobs": model.vocab_size + 1})
+    too_many = await _error_for(client, COMPLETIONS, trial | {"logprobs": model.vocab_size + 1})
     limit = re.search(r"max allowed: (\d{1,9})", too_many)
-    not_a_tensor = await _refusal(client, COMPLETIONS, named | {"prompt_embeds": "AAAA"})
+    not_a_tensor = await _error_for(client, COMPLETIONS, named | {"prompt_embeds": "AAAA"})
     takes_embeds = "enable-prompt-embeds" not in not_a_tensor
-    switched_on: dict[Feature, bool] = {
+    enabled: dict[Feature, bool] = {
         "cached_tokens": reports_cache,
         "embeds": takes_embeds,
         "mixed_embeds": takes_embeds,
@@ -40,7 +55,7 @@ async def probe(client: Client, card: Json, model: LocalModel) -> Capabilities:
     }
     return dataclasses.replace(
         VLLM_SERVER,
-        features=frozenset(name for name in VLLM_SERVER.features if switched_on.get(name, True)),
+        features=frozenset(name for name in VLLM_SERVER.features if enabled.get(name, True)),
         parameters=VLLM_SERVER.parameters - (set() if raw_logprobs else {"logprobs"}),
         max_model_len=read.count(card, "max_model_len", 1),
         max_logprobs=int(limit[1]) if limit else None,
@@ -48,19 +63,17 @@ async def probe(client: Client, card: Json, model: LocalModel) -> Capabilities:
 
 
 async def _trial_token(client: Client, trial: Json, model: LocalModel) -> tuple[bool, bool]:
-    """Whether logprobs are raw, and whether the use of the cache is reported."""
+    """Generate one token. Returns whether logprobs are raw, and whether cache hits are shown."""
     # A forced token keeps its low logprob, unless --logprobs-mode is a processed one.
     forced = {"logit_bias": {model.sample_text_ids[0]: 100}, "temperature": 0}
     asked = {"logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids": True}
     reply = await client.call(COMPLETIONS, trial | forced | asked)
-    if not (choices := read.required(reply, "choices", list)):
-        raise MalformedReplyError("it has no choices")
-    logprobs = output_of(choices[0], 0, model.vocab_size).logprobs
+    logprobs = output_of(first_choice(reply), 0, model.vocab_size).logprobs
     return bool(logprobs and logprobs[0] < -1e-3), cached_tokens(reply) is not None
 
 
-async def _refusal(client: Client, route: str, body: Json) -> str:
-    """Why the server refuses a request that is meant to be refused."""
+async def _error_for(client: Client, route: str, body: Json) -> str:
+    """Send an invalid request, and return the server's error message, or "" if it passed."""
     try:
         await client.call(route, body)
     except InputError as error:
@@ -70,7 +83,7 @@ async def _refusal(client: Client, route: str, body: Json) -> str:
 
 async def _has_route(client: Client, route: str) -> bool:
     try:
-        await _refusal(client, route, {})
+        await _error_for(client, route, {})
     except MissingRouteError:
         return False
     return True

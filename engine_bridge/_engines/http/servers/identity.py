@@ -1,7 +1,6 @@
-"""Whether a server runs our model. Ids mean nothing to a model with another vocabulary."""
+"""Checks that a server runs our model. Under another vocabulary, our ids would be other text."""
 
 import re
-from collections.abc import Sequence
 
 from promptwire.engine_bridge._engines.http.client import Client
 from promptwire.engine_bridge._engines.http.local_model import LocalModel
@@ -12,16 +11,17 @@ _SNAPSHOT = re.compile(r"models--[^/]*?--([^/]+)/snapshots/[^/]+$")
 _FORMAT_TAGS = re.compile(r"([-.:](gguf|ud|b?fp?(16|32)|mxfp4|[it]?q\d\w*|\d{5}-of-\d{5}))+$")
 
 
-def find_card(client: Client, cards: Sequence[Json], model: LocalModel, name: str | None) -> Json:
-    """The entry of /v1/models that is served as `name`, or else the one that is our model."""
+async def find_card(client: Client, model: LocalModel, name: str | None) -> Json:
+    """The entry of /v1/models with this `name`, or with our model's name if `name` is `None`."""
+    cards: list[Json] = required(await client.query("/v1/models"), "data", list)
     names = [required(card, "id", str) for card in cards]
-    served = client.quote(", ".join(map(repr, names))) or "nothing"
+    served = client.sanitize(", ".join(map(repr, names))) or "nothing"
     if name is not None:
         if name in names:
             return cards[names.index(name)]
         raise EngineError(f"served_model_name is {name!r}, but {client.url} serves {served}")
     for card in cards:
-        # vLLM's `root` is what it loaded, whatever name it serves that under.
+        # vLLM's `root` is the checkpoint behind an alias. An entry with a `parent` is an adapter.
         known_as = (card["id"], optional(card, "root", str) or "")
         if card.get("parent") is None and short_name(model.name) in map(short_name, known_as):
             return card
@@ -32,7 +32,7 @@ def find_card(client: Client, cards: Sequence[Json], model: LocalModel, name: st
 
 
 def short_name(name: str) -> str:
-    """What a hub name, a folder and a GGUF file of one model have in common."""
+    """A model's name without its owner, folder, case and GGUF suffixes."""
     path = name.replace("\\", "/").rstrip("/")
     snapshot = _SNAPSHOT.search(path[-1000:])
     last = snapshot[1] if snapshot else path.rpartition("/")[2]
@@ -40,10 +40,10 @@ def short_name(name: str) -> str:
 
 
 def check_tokenizer(client: Client, model: LocalModel, ids: list[object], text: str) -> None:
-    """`ids` is the server's encoding of the sample text, and `text` its decoding of the pieces."""
+    """Compare the server's `ids` for `SAMPLE_TEXT`, and its `text` for the sample tokens."""
     if ids != model.sample_text_ids:
         difference = "it gives a plain sentence other ids"
-    elif "".join(text.split()) != "".join("".join(model.pieces.values()).split()):
+    elif "".join(text.split()) != "".join("".join(model.sample_tokens.values()).split()):
         difference = "it reads some ids as other text"
     else:
         return

@@ -16,8 +16,8 @@ from vllm.logprobs import Logprob
 
 from promptwire import InputPreprocessor, SamplingParams
 from promptwire.engine_bridge._engines.http.local_model import LocalModel
-from promptwire.engine_bridge._engines.http.vllm_replies import output_of
-from promptwire.engine_bridge._engines.http.vllm_requests import encode_request
+from promptwire.engine_bridge._engines.http.servers.vllm.replies import output_of
+from promptwire.engine_bridge._engines.http.servers.vllm.requests import encode_request
 from promptwire.engine_bridge._protocol import EngineRequest
 from promptwire.preprocess import pipeline_of
 from support.media import QUICK, draw_shape

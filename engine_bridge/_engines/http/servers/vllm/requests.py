@@ -1,11 +1,12 @@
-"""Requests for vLLM's server. Every sampling field is sent, since for one that is absent the server
-takes the value in the model's generation config."""
+"""Builds the requests for vLLM's server.
+
+Every sampling field is sent, since the server fills in a missing one from the generation config.
+"""
 
 import base64
 import hashlib
 import io
 import json
-from typing import TYPE_CHECKING
 
 from promptwire.engine_bridge._engines.http.local_model import LocalModel
 from promptwire.engine_bridge._engines.http.options import ServerOptions
@@ -13,16 +14,14 @@ from promptwire.engine_bridge._engines.http.replies import Json
 from promptwire.engine_bridge._engines.shared import MAX_TEMPERATURE, MIN_TEMPERATURE, check_tables
 from promptwire.engine_bridge._protocol import Capabilities, EngineRequest
 from promptwire.inputs import EMBEDDING_ID, EmbedsInputs, UnsupportedError, decoder_side, ids_of
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
+from promptwire.inputs._system import Image
 
 COMPLETIONS = "/v1/completions"
 GENERATE = "/inference/v1/generate"
 
 
 def check_request(request: EngineRequest, server: Capabilities, options: ServerOptions) -> None:
-    """Refuse what the server would change or drop without a word."""
+    """Refuse a request that the server would silently change."""
     params, inputs = request.params, decoder_side(request.inputs)
     if params.temperature != 0 and not MIN_TEMPERATURE <= params.temperature <= MAX_TEMPERATURE:
         raise UnsupportedError(
@@ -30,7 +29,7 @@ def check_request(request: EngineRequest, server: Capabilities, options: ServerO
             f"but vLLM takes only 0, or {MIN_TEMPERATURE} to {MAX_TEMPERATURE}"
         )
     if inputs["type"] == "embeds" and params.repetition_penalty != 1:
-        # It would count the ids that an earlier request left in the place of the rows.
+        # It would penalise whichever ids an earlier request left at the embeddings' positions.
         raise UnsupportedError("vLLM's server cannot apply repetition_penalty to prompt_embeds")
     if inputs["type"] != "multimodal":
         return
@@ -51,7 +50,7 @@ def check_request(request: EngineRequest, server: Capabilities, options: ServerO
 def encode_request(
     request: EngineRequest, model: LocalModel, name: str, stream: bool
 ) -> tuple[str, bytes]:
-    """The route that carries these inputs, and the body. Slow for images and embeddings."""
+    """Return the route for these inputs and the encoded body. Slow for images and embeddings."""
     inputs, sampling = decoder_side(request.inputs), _sampling(request, model)
     body: Json = {"model": name, "stream": stream, "return_token_ids": True}
     if stream:
@@ -63,7 +62,7 @@ def encode_request(
         body["cache_salt"] = hashlib.sha256(inputs["cache_salt"].encode()).hexdigest()
     if inputs["type"] == "multimodal":
         if sampling["logprobs"]:
-            # This route counts the sampled id among the likeliest, even where it is not.
+            # This route uses one of the top entries for the sampled id, however unlikely it is.
             sampling["logprobs"] += 1
         images = zip(inputs["mm_data"]["image"], inputs["mm_hashes"]["image"], strict=True)
         body |= {
@@ -76,7 +75,7 @@ def encode_request(
         return GENERATE, json.dumps(body).encode()
     body |= sampling | {"return_tokens_as_token_ids": True, "add_special_tokens": False}
     if inputs["type"] == "embeds":
-        body["prompt_embeds"] = _saved_rows(inputs, model)
+        body["prompt_embeds"] = _encode_embeddings(inputs, model)
     else:
         body["prompt"] = inputs["prompt_token_ids"]
     return COMPLETIONS, json.dumps(body).encode()
@@ -106,18 +105,17 @@ def _sampling(request: EngineRequest, model: LocalModel) -> Json:
         "bad_words": bad_words,
         "logprobs": params.logprobs,
     }
-    if (form := params.structured_outputs) is not None:
-        fields["structured_outputs"] = {
-            name: value for name, value in vars(form).items() if value is not None
-        }
+    if params.structured_outputs is not None:
+        given = vars(params.structured_outputs).items()
+        fields["structured_outputs"] = {name: value for name, value in given if value is not None}
     return fields
 
 
 def _missed_ids(request: EngineRequest, words: list[str], model: LocalModel) -> list[int]:
-    """The bad words that are one id, and that the server would let through.
+    """The single-token spellings of bad words that the server would not ban.
 
-    It takes them only as text, and bans a word after a space only where that spelling has as many
-    tokens as the bare one.
+    The server takes bad words only as text. It bans a word with a leading space only if that
+    spelling has as many tokens as the bare word. A missed spelling of several tokens is refused.
     """
     covered = set()
     for word in words:
@@ -136,8 +134,8 @@ def _missed_ids(request: EngineRequest, words: list[str], model: LocalModel) -> 
     return [ids[0] for ids in missed if len(ids) == 1]
 
 
-def _data_url(image: "Image") -> str:
-    """PNG, so that the server sees the very pixels that were hashed."""
+def _data_url(image: Image) -> str:
+    """Encode losslessly, so that the server gets exactly the pixels that were hashed."""
     bare = image.copy()
     bare.info = {}
     file = io.BytesIO()
@@ -145,11 +143,11 @@ def _data_url(image: "Image") -> str:
     return f"data:image/png;base64,{base64.b64encode(file.getbuffer()).decode()}"
 
 
-def _saved_rows(inputs: EmbedsInputs, model: LocalModel) -> str:
-    """No route mixes ids with rows, so the ids among them are looked up here."""
+def _encode_embeddings(inputs: EmbedsInputs, model: LocalModel) -> str:
+    """Serialize the embeddings. No route mixes them with ids, so any ids are embedded here."""
     import torch
 
-    # A view would be saved with all of the tensor that it is a part of.
+    # Saving a view would save the whole underlying tensor.
     rows = inputs["prompt_embeds"].clone(memory_format=torch.contiguous_format)
     ids = torch.tensor(ids_of(inputs))
     if (is_id := ids != EMBEDDING_ID).any():

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from promptwire import Bridge, EngineError, InputError, SamplingParams, UnsupportedError
-from promptwire.engine_bridge._engines.http.capabilities import VLLM_SERVER
+from promptwire.engine_bridge._engines.http.servers.vllm.probe import VLLM_SERVER
 from promptwire.testing.conformance import EngineConformance, save_lora_adapter
 from support.batches import assert_runs_a_file
 from support.models import GPT2, SMOLLM

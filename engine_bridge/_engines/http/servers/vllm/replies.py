@@ -1,17 +1,28 @@
-"""Replies from vLLM's server. Its two routes give logprobs in two shapes."""
+"""Reads the replies of vLLM's server. Its two routes return logprobs in different shapes."""
 
 from collections.abc import Sequence
 
 from promptwire.engine_bridge._engines.http import replies as read
-from promptwire.engine_bridge._engines.http.faults import MalformedReplyError
+from promptwire.engine_bridge._engines.http.errors import MalformedReplyError
 from promptwire.engine_bridge._engines.http.replies import Json
 from promptwire.engine_bridge._protocol import EngineOutput, FinishReason
 
 _FINISH_REASONS: dict[str | None, FinishReason] = {"stop": "stop", "length": "length"}
 
 
+def first_choice(reply: Json) -> object:
+    if not (choices := read.required(reply, "choices", list)):
+        raise MalformedReplyError("it has no choices")
+    return choices[0]
+
+
+def prompt_field(reply: Json, key: str) -> list[object]:
+    """A list about the prompt. One route puts it in the reply, and the other in the choice."""
+    return read.required(reply if key in reply else first_choice(reply), key, list)
+
+
 def output_of(choice: object, k: int | None, vocab_size: int) -> EngineOutput:
-    """`k` is the `logprobs` that was asked for."""
+    """Convert one choice of a reply. `k` is the `logprobs` parameter of the request."""
     ids = read.token_ids(choice, "token_ids", vocab_size)
     finish = _FINISH_REASONS.get(read.optional(choice, "finish_reason", str))
     if k is None:
@@ -20,7 +31,7 @@ def output_of(choice: object, k: int | None, vocab_size: int) -> EngineOutput:
     return EngineOutput(
         token_ids=ids,
         logprobs=_chosen(rows, ids),
-        top_logprobs=[read.likeliest(row.items(), k) for row in rows] if k else None,
+        top_logprobs=[read.likeliest(row, k) for row in rows] if k else None,
         finish_reason=finish,
     )
 
@@ -31,12 +42,12 @@ def prompt_logprobs(
     """Each prompt id's logprob, and the `k` likeliest ids at its position."""
     rows = [
         {
-            read.token_id(token, vocab_size): read.logprob(_object(value).get("logprob"))
-            for token, value in _object(entry).items()
+            read.token_id(token, vocab_size): read.logprob(read.logprob_object(item).get("logprob"))
+            for token, item in read.logprob_object(entry).items()
         }
         for entry in entries[1:]
     ]
-    top = [None, *(read.likeliest(row.items(), k) for row in rows)] if k else None
+    top = [None, *(read.likeliest(row, k) for row in rows)] if k else None
     return [None, *_chosen(rows, prompt[1:])], top
 
 
@@ -50,15 +61,14 @@ def _rows(logprobs: Json, vocab_size: int) -> list[dict[int, float]]:
     """For each position, the logprobs of the sampled id and of the likeliest ones."""
     if "content" in logprobs:
         return [
-            dict(
-                read.entry(item, "token_id", vocab_size)
-                for item in (entry, *(read.optional(entry, "top_logprobs", list) or ()))
+            read.logprobs_by_id(
+                [entry, *(read.optional(entry, "top_logprobs", list) or ())], "token_id", vocab_size
             )
             for entry in read.required(logprobs, "content", list)
         ]
     return [
-        {read.token_id(key, vocab_size): read.logprob(value) for key, value in _object(row).items()}
-        for row in read.required(logprobs, "top_logprobs", list)
+        {read.token_id(key, vocab_size): read.logprob(value) for key, value in row.items()}
+        for row in map(read.logprob_object, read.required(logprobs, "top_logprobs", list))
     ]
 
 
@@ -67,9 +77,3 @@ def _chosen(rows: Sequence[dict[int, float]], ids: Sequence[int]) -> list[float]
         return [row[token] for row, token in zip(rows, ids, strict=True)]
     except (KeyError, ValueError):
         raise MalformedReplyError("its logprobs are not those of its tokens") from None
-
-
-def _object(value: object) -> Json:
-    if not isinstance(value, dict):
-        raise MalformedReplyError("a logprob entry is not an object")
-    return value
