@@ -1,4 +1,4 @@
-"""Real vLLM on a CPU, for the tests under tests/engines."""
+"""Real vLLM on a CPU, for the tests marked `engines`."""
 
 import os
 import time
@@ -27,7 +27,7 @@ def vllm_bridge(model, engine_options=None, **options):
 
 def llm_of(bridge):
     """The `AsyncLLM` behind a blocking bridge."""
-    return bridge._async._launcher.started.engine.llm
+    return bridge.async_bridge._lifecycle.runner.engine.llm
 
 
 def engine_processes(pid=None):

@@ -1,4 +1,4 @@
-"""The rule of `bad_words`, for the engines that apply it themselves."""
+"""`bad_words`, for the engines that have to apply it themselves."""
 
 from collections.abc import Iterable, Sequence
 

@@ -1,10 +1,10 @@
-"""What vLLM's sampler takes, in this process or as a server. Nothing here imports vLLM."""
+"""The limits of vLLM's sampler, in this process or as a server. Nothing here imports vLLM."""
 
 from promptwire.engine_bridge._protocol import EngineRequest
 from promptwire.inputs import UnsupportedError
 
 MIN_TEMPERATURE = 0.01
-"""vLLM raises a lower one to this, but for 0, since it would overflow."""
+"""vLLM raises any positive temperature below this to this value, to avoid an overflow."""
 MAX_TEMPERATURE = 2
 
 # The GPU sampler has tables of these sizes, and a request that overflows one kills the engine.

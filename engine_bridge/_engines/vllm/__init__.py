@@ -1,15 +1,16 @@
-"""vLLM in this process, through its `AsyncLLM`.
+"""The engine that runs vLLM's `AsyncLLM` in this process.
 
-Most modules here import vLLM, which reads its environment on import. So they are imported late,
-after `import_vllm`.
+vLLM reads its environment variables on import. So the modules here that import vLLM are imported
+only after `environment.import_vllm` has run.
 """
 
 from promptwire.engine_bridge._engines.shared import EngineSetup
 from promptwire.engine_bridge._protocol import Engine
+from promptwire.inputs import UnsupportedError
 
 
 async def open_engine(setup: EngineSetup) -> Engine:
-    """Start vLLM, without blocking the loop."""
+    """Start vLLM without blocking the event loop."""
     from promptwire.engine_bridge._engines.vllm.launch import launch
 
     return await launch(setup)
@@ -17,11 +18,10 @@ async def open_engine(setup: EngineSetup) -> Engine:
 
 def refusal(setup: EngineSetup) -> str | None:
     """Why vLLM cannot run this model, or `None` if it can. It blocks, but loads no weights."""
-    from promptwire.engine_bridge._engines.vllm.options import engine_arguments
-    from promptwire.inputs import UnsupportedError
+    from promptwire.engine_bridge._engines.vllm.launch import checked_arguments
 
     try:
-        engine_arguments(setup)
+        checked_arguments(setup)
     except UnsupportedError as error:
         return str(error)
     return None

@@ -1,11 +1,10 @@
-"""LoRA adapters, loaded before their first request, since a bad one in a request kills vLLM."""
+"""LoRA adapters. Each is loaded before its first request, since a bad one there kills vLLM."""
 
 import asyncio
 import functools
 import itertools
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from huggingface_hub import snapshot_download
@@ -14,20 +13,18 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from promptwire.engine_bridge._engines.shared.checkpoint import build_skeleton
-from promptwire.engine_bridge._engines.vllm.failures import account, while_alive
+from promptwire.engine_bridge._engines.vllm.errors import error_text, while_alive
 from promptwire.inputs import EngineError, InputError, UnsupportedError
-
-if TYPE_CHECKING:
-    from promptwire.preprocess._model import ModelInfo
+from promptwire.preprocess import ModelInfo
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _MATRIX = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
 
 
 class Adapters:
-    """The adapters of one engine. A folder that is written again counts as a new adapter."""
+    """The loaded adapters of one engine. A folder whose files change is a new adapter."""
 
-    def __init__(self, llm: AsyncLLM, model: "ModelInfo") -> None:
+    def __init__(self, llm: AsyncLLM, model: ModelInfo) -> None:
         self._llm = llm
         self._model = model
         self._numbers = itertools.count(1)
@@ -36,6 +33,7 @@ class Adapters:
         self._loading = asyncio.Lock()
 
     async def request(self, name: str) -> LoRARequest:
+        """vLLM's handle for a folder or a hub name. The adapter is loaded if it is new."""
         folder, version = await asyncio.to_thread(self._find, name)
         async with self._loading:
             known = self._loaded.get(folder)
@@ -44,6 +42,7 @@ class Adapters:
         return known[1]
 
     def _find(self, name: str) -> tuple[Path, list[int]]:
+        """The adapter's folder, and a version that changes whenever one of its files does."""
         try:
             folder = Path(name).expanduser().resolve()
             if not folder.is_dir():
@@ -53,7 +52,8 @@ class Adapters:
                 folder = self._downloads[name]
         except Exception as error:
             raise InputError(
-                f"lora_adapter {name!r} is no folder, and the hub did not give it: {account(error)}"
+                f"lora_adapter {name!r} is no folder, and the hub did not give it: "
+                + error_text(error)
             ) from error
         version: list[int] = []
         for file in (folder / _CONFIG, folder / _WEIGHTS):
@@ -73,12 +73,12 @@ class Adapters:
         except EngineError:
             raise
         except Exception as error:
-            reason = account(error).removeprefix("Call to add_lora method failed: ")
+            reason = error_text(error).removeprefix("Call to add_lora method failed: ")
             raise InputError(f"vLLM cannot load lora_adapter {name!r}: {reason}") from error
         return adapter
 
     def _check_shapes(self, name: str, folder: Path) -> None:
-        """vLLM pads an adapter that was made for a narrower model, and runs it."""
+        """Refuse an adapter for a narrower model, which vLLM would silently pad and run."""
         try:
             with safe_open(folder / _WEIGHTS, framework="pt") as file:
                 shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
@@ -86,9 +86,8 @@ class Adapters:
             raise InputError(f"lora_adapter {name!r} has a broken {_WEIGHTS}: {error}") from error
         for key, shape in shapes.items():
             if (match := _MATRIX.fullmatch(key)) and (sizes := self._layers.get(match["module"])):
-                size, wanted = (
-                    (shape[-1], sizes[0]) if match["side"] == "A" else (shape[0], sizes[1])
-                )
+                axis = -1 if match["side"] == "A" else 0
+                size, wanted = shape[axis], sizes[axis]
                 if size != wanted:
                     raise InputError(
                         f"lora_adapter {name!r} was made for another model: "
@@ -97,13 +96,13 @@ class Adapters:
 
     @functools.cached_property
     def _layers(self) -> dict[str, tuple[int, int]]:
-        """Each linear layer's inputs and outputs, where transformers knows the model."""
+        """The weight shape of each linear layer. Empty if transformers cannot build the model."""
         try:
             modules = build_skeleton(self._model).named_modules()
         except UnsupportedError:
             return {}
         return {
-            name: (module.in_features, module.out_features)
+            name: (module.out_features, module.in_features)
             for name, module in modules
             if isinstance(module, torch.nn.Linear)
         }

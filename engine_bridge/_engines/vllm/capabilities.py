@@ -1,4 +1,4 @@
-"""All that the vLLM engine can do. An open engine declares the part that fits its model."""
+"""The most that the vLLM engine can do. An open engine declares the part that fits its model."""
 
 from promptwire.engine_bridge._protocol import Capabilities
 

@@ -1,6 +1,6 @@
-"""What runs in vLLM's engine process before vLLM does.
+"""A start-up hook for vLLM's engine process, which redirects its output and ends it with ours.
 
-vLLM has no hook there that needs no installed plugin. But it pickles its executor class into that
+vLLM's only hook there needs an installed plugin. But it pickles its executor class into that
 process, and a class can choose the function that unpickles it.
 """
 
@@ -10,36 +10,33 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable
-from multiprocessing.process import BaseProcess
-from typing import Any
+import time
+from typing import TypeVar
 
 from promptwire.engine_bridge._engines.vllm.environment import logs_to_stderr
 
+_Executor = TypeVar("_Executor", bound=type)
+
 
 class _Hooked(abc.ABCMeta):
-    """The type of an executor class that unpickles as its base, through `_on_arrival`."""
+    """The metaclass of an executor class that unpickles as its base, through `_on_unpickle`."""
 
 
 def hooked(executor: type) -> type:
-    """A stand-in for `executor`, to start vLLM with."""
+    """A subclass of `executor` that runs the hook in the process that unpickles it."""
     return _Hooked(executor.__name__, (executor,), {})
 
 
-def _reduce(stand_in: _Hooked) -> tuple[Callable[..., Any], tuple[type]]:
-    return _on_arrival, (stand_in.__bases__[0],)
-
-
-copyreg.pickle(_Hooked, _reduce)
-
-
-def _on_arrival(executor: type) -> type:
+def _on_unpickle(executor: _Executor) -> _Executor:
     if is_being_spawned():
         if logs_to_stderr():
-            # Native libraries print too. The workers inherit this.
+            # This also covers native libraries, and the workers that this process starts.
             os.dup2(2, 1)
         threading.Thread(target=_end_with_parent, name="promptwire-parent", daemon=True).start()
     return executor
+
+
+copyreg.pickle(_Hooked, lambda subclass: (_on_unpickle, (subclass.__base__,)))
 
 
 def is_being_spawned() -> bool:
@@ -48,10 +45,8 @@ def is_being_spawned() -> bool:
 
 
 def _end_with_parent() -> None:
-    """A killed parent shuts nothing down, and its engine would hold the GPU for ever."""
-    pause = threading.Event()
-    parent: BaseProcess | None
+    """Exit when the parent does. If it was killed, this process would otherwise keep the GPU."""
     while (parent := multiprocessing.parent_process()) is None:
-        pause.wait(0.1)
+        time.sleep(0.1)
     parent.join()
     os.kill(os.getpid(), signal.SIGTERM)

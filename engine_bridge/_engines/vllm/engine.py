@@ -1,75 +1,82 @@
-"""The engine: requests to a running `AsyncLLM`, and its end."""
+"""The vLLM engine: sends requests to a running `AsyncLLM`, and shuts it down."""
 
 import asyncio
 import atexit
 import dataclasses
+import uuid
 import weakref
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, contextmanager, nullcontext
 
 import torch
-from vllm.lora.request import LoRARequest
-from vllm.outputs import RequestOutput
+from vllm.exceptions import VLLMClientError
 from vllm.platforms import current_platform
-from vllm.sampling_params import SamplingParams
+from vllm.pooling_params import PoolingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from promptwire.engine_bridge._engines.shared import EngineSetup
 from promptwire.engine_bridge._engines.shared.checkpoint import EmbeddingTable
+from promptwire.engine_bridge._engines.vllm import internals
 from promptwire.engine_bridge._engines.vllm.adapters import Adapters
 from promptwire.engine_bridge._engines.vllm.capabilities import CAPABILITIES
-from promptwire.engine_bridge._engines.vllm.failures import engine_died, translated, while_alive
+from promptwire.engine_bridge._engines.vllm.errors import engine_died, error_text, while_alive
 from promptwire.engine_bridge._engines.vllm.gate import Gate
 from promptwire.engine_bridge._engines.vllm.outputs import engine_output
 from promptwire.engine_bridge._engines.vllm.pinning import PinnedSessions
-from promptwire.engine_bridge._engines.vllm.prompts import PromptBuilder
+from promptwire.engine_bridge._engines.vllm.prompts import PromptBuilder, token_input
 from promptwire.engine_bridge._engines.vllm.sampling import sampling_params
-from promptwire.engine_bridge._engines.vllm.scoring import score_pairs
 from promptwire.engine_bridge._protocol import Capabilities, EngineOutput, EngineRequest
-from promptwire.inputs import EngineError, PromptwireError, TokenInputs
+from promptwire.inputs import (
+    EngineError,
+    InputError,
+    PromptwireError,
+    TokenInputs,
+    UnsupportedError,
+)
+from promptwire.inputs._system.concurrency import all_or_none
 
 
 class VllmEngine:
-    """An `Engine` over an `AsyncLLM`, which it owns. It is built off the loop, then connected."""
+    """An `Engine` that owns an `AsyncLLM`. Create it off the event loop, then await `connect`."""
 
     def __init__(self, llm: AsyncLLM, setup: EngineSetup) -> None:
+        internals.check_internals(llm)
         model, config = setup.preprocessor.model, llm.model_config
         self.llm = llm
         self.capabilities = _capabilities(llm)
         self._vocab_size = config.get_vocab_size()
-        special_ids = setup.preprocessor.tokenizer.all_special_ids
-        self._prompts = PromptBuilder(config, llm.renderer, special_ids)
-        self._pinned = PinnedSessions(llm, self._prompts)
+        prompts = PromptBuilder(llm, setup.preprocessor.tokenizer.all_special_ids)
+        self._pinned = PinnedSessions(llm, prompts)
         self._adapters = Adapters(llm, model)
         has_adapters = "lora_adapter" in self.capabilities.parameters
         self._gate = Gate() if has_adapters and current_platform.device_type == "cpu" else None
         self._table = EmbeddingTable(model, config.dtype, setup.options)
         self._closing: asyncio.Future[None] | None = None
         # Registered last, so that it runs before multiprocessing waits for vLLM's processes.
-        self.shut_down = weakref.finalize(self, _shut_down, llm)
+        self.shut_down = weakref.finalize(self, internals.shut_down, llm)
         atexit.register(self.shut_down)
 
     async def connect(self) -> None:
-        """Make the one call to the engine process that a request would otherwise wait for."""
+        """Fetch vLLM's supported tasks now, so that the first request need not wait for them."""
         try:
-            with self._our_errors():
+            with self._translated_errors():
                 await while_alive(self.llm, self.llm.get_supported_tasks())
         except BaseException:
             await self.aclose()
             raise
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[EngineOutput, None]:
-        with self._our_errors():
+        with self._translated_errors():
             params = sampling_params(request, self._vocab_size)
             if params.structured_outputs is not None:
-                await asyncio.to_thread(self._check_grammar, params)
+                await asyncio.to_thread(internals.check_grammar, self.llm, params)
             name = request.params.lora_adapter
             adapter = None if name is None else await self._adapters.request(name)
             if request.pin and request.session_id is not None:
                 outputs = self._pinned.turn(request.session_id, request, params, adapter)
             else:
-                outputs = self._unpinned(request, params, adapter)
+                outputs = self._pinned.unpinned(request, params, adapter)
             first, finished = True, False
             async with self._gate.admit(adapter is None) if self._gate else nullcontext():
                 try:
@@ -84,11 +91,12 @@ class VllmEngine:
                         await self.llm.abort(request.request_id)
 
     async def score(self, pairs: Sequence[TokenInputs]) -> list[float]:
-        with self._our_errors():
-            return await score_pairs(self.llm, pairs)
+        with self._translated_errors():
+            params = [internals.pooling_params(pair.get("token_type_ids", [])) for pair in pairs]
+            return await all_or_none(map(self._score, pairs, params))
 
     async def embed(self, token_ids: Sequence[int]) -> torch.Tensor:
-        with self._our_errors():
+        with self._translated_errors():
             return await asyncio.to_thread(self._table.rows, token_ids)
 
     async def release(self, session_id: str) -> None:
@@ -104,47 +112,30 @@ class VllmEngine:
         try:
             await self._pinned.release_all()
         finally:
-            # Left running, this task would log the end that we ask for as a crash.
-            if self.llm.output_handler is not None:
-                self.llm.output_handler.cancel()
-            # It would also have told the open requests. The second call is for those that were
-            # being prepared during the first.
-            self.llm.output_processor.propagate_error(EngineDeadError())
-            if self.shut_down.alive:  # At exit it has run, and no thread can be started.
+            internals.fail_open_requests(self.llm)
+            if self.shut_down.alive:  # At exit it has already run, and no thread can be started.
                 await asyncio.to_thread(self.shut_down)
-            self.llm.output_processor.propagate_error(EngineDeadError())
+            # Again, for the requests that were still being prepared the first time.
+            internals.fail_open_requests(self.llm)
             atexit.unregister(self.shut_down)
 
-    async def _unpinned(
-        self, request: EngineRequest, params: SamplingParams, adapter: LoRARequest | None
-    ) -> AsyncGenerator[RequestOutput, None]:
-        prompt = await self._prompts.build(request)
-        with self._pinned.beside(request):
-            await self._pinned.make_room()
-            outputs = self.llm.generate(prompt, params, request.request_id, lora_request=adapter)
-            async with aclosing(outputs):
-                async for output in outputs:
-                    yield output
+    async def _score(self, pair: TokenInputs, params: PoolingParams) -> float:
+        outputs = self.llm.encode(token_input(pair), params, uuid.uuid4().hex)
+        async with aclosing(outputs):
+            logits = [output.outputs.data async for output in outputs][-1]
+        if logits.numel() == 0:
+            raise EngineError("vLLM gave no score; its log is on standard error")
+        if logits.numel() > 1:
+            raise UnsupportedError(f"score needs a model with one label, not {logits.numel()}")
+        return float(logits.item())
 
-    def _check_grammar(self, params: SamplingParams) -> None:
-        """vLLM would do this on the loop, where the imports of its first time take seconds."""
-        config = self.llm.vllm_config
-        params.verify(
-            config.model_config,
-            config.speculative_config,
-            config.structured_outputs_config,
-            self.llm.renderer.tokenizer,
-        )
-
-    def _check_open(self) -> None:
+    @contextmanager
+    def _translated_errors(self) -> Iterator[None]:
+        """Refuse to run on a closed or dead engine, and translate vLLM's errors."""
         if self._closing is not None:
             raise EngineError("the vLLM engine is closed")
         if self.llm.errored:
             raise engine_died()
-
-    @contextmanager
-    def _our_errors(self) -> Iterator[None]:
-        self._check_open()
         try:
             yield
         except Exception as error:
@@ -152,22 +143,19 @@ class VllmEngine:
                 raise EngineError("the vLLM engine was closed during the request") from error
             if isinstance(error, PromptwireError):
                 raise
-            raise translated(error) from error
-
-
-def _shut_down(llm: AsyncLLM) -> None:
-    llm.shutdown()
-    # Its finaliser shuts down again, which fails with a traceback once Python is exiting.
-    vars(llm)["shutdown"] = lambda timeout=None: None
+            if isinstance(error, EngineDeadError):
+                raise engine_died() from error
+            if isinstance(error, VLLMClientError):
+                raise InputError(f"vLLM refused the request: {error_text(error)}") from error
+            raise EngineError(f"vLLM failed the request: {error_text(error)}") from error
 
 
 def _capabilities(llm: AsyncLLM) -> Capabilities:
     """What vLLM can do with this model and these options."""
-    config, processor = llm.model_config, llm.renderer.mm_processor
+    config, media = llm.model_config, internals.media_limits(llm)
     generates = config.runner_type == "generate"
-    media = processor.info.allowed_mm_limits if processor else {}
     has_adapters = llm.vllm_config.lora_config is not None
-    holds = {
+    enabled = {
         "embeds": config.enable_prompt_embeds,
         "mixed_embeds": config.enable_prompt_embeds,
         "encoder_decoder": config.is_encoder_decoder,
@@ -178,7 +166,7 @@ def _capabilities(llm: AsyncLLM) -> Capabilities:
     }
     return dataclasses.replace(
         CAPABILITIES,
-        features=frozenset(name for name in CAPABILITIES.features if holds.get(name, True)),
+        features=frozenset(name for name in CAPABILITIES.features if enabled.get(name, True)),
         parameters=CAPABILITIES.parameters - (set() if has_adapters else {"lora_adapter"}),
         max_model_len=config.max_model_len,
         max_logprobs=None if config.max_logprobs == -1 else config.max_logprobs,

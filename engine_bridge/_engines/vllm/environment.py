@@ -1,4 +1,4 @@
-"""The settings that vLLM takes from the environment alone."""
+"""Imports vLLM, with our defaults for the settings that it reads only from the environment."""
 
 import logging
 import os
@@ -10,7 +10,7 @@ _DEFAULTS = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",
     "VLLM_LOGGING_LEVEL": "WARNING",
-    # By now this process has threads, and may have looked for a GPU. A fork survives neither.
+    # Forking is unsafe once this process has threads or has initialised CUDA.
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
 }
 

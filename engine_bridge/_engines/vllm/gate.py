@@ -1,6 +1,7 @@
-"""Keeps requests with an adapter and requests without one out of each other's batches.
+"""Keeps requests with an adapter and requests without one in separate batches.
 
-vLLM's CPU kernels index the adapters with -1 for "none", which gives such a request the last one.
+vLLM's CPU kernels use the index -1 for "no adapter", so in a mixed batch such a request would get
+the last adapter.
 """
 
 import asyncio
@@ -9,7 +10,7 @@ from contextlib import asynccontextmanager
 
 
 class Gate:
-    """Lets any number of one kind in at once. The kinds take turns, in the order of arrival."""
+    """A lock that any number of holders of one kind can share. Waiters are served in order."""
 
     def __init__(self) -> None:
         self._queue = asyncio.Lock()

@@ -1,20 +1,18 @@
-"""Starting vLLM's processes, on a thread of our own."""
+"""Starts vLLM's processes from a background thread."""
 
 import asyncio
 import os
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from promptwire.engine_bridge._engines.shared import EngineSetup
 from promptwire.engine_bridge._engines.vllm.core_process import hooked, is_being_spawned
-from promptwire.engine_bridge._engines.vllm.failures import account
-from promptwire.engine_bridge._engines.vllm.options import engine_arguments
-from promptwire.inputs import EngineError, InputError
+from promptwire.engine_bridge._engines.vllm.environment import import_vllm
+from promptwire.engine_bridge._engines.vllm.errors import error_text
+from promptwire.inputs import EngineError, InputError, UnsupportedError
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -28,56 +26,73 @@ _NO_GUARD = (
     'put the code that uses it under `if __name__ == "__main__":`'
 )
 _NO_GUARD_FILE = "PROMPTWIRE_VLLM_NO_GUARD_FILE"
-# A start changes the environment, and measures the memory that is free.
-_ONE_START = threading.Lock()
+"""Names a file that a child process creates to tell its parent that the guard is missing."""
+# Starts must not overlap: each changes environment variables and measures the free memory.
+_START_LOCK = threading.Lock()
 
 
 async def launch(setup: EngineSetup) -> "VllmEngine":
-    """A running engine. If the caller is cancelled, it is shut down as soon as it has started."""
+    """Start the engine. If the caller is cancelled, it is shut down as soon as it has started."""
     if is_being_spawned():
         if marker := os.environ.get(_NO_GUARD_FILE):
             Path(marker).touch()
         raise EngineError(_NO_GUARD)
     started: Future[VllmEngine] = Future()
     started.set_running_or_notify_cancel()
-
-    def start() -> None:
-        try:
-            started.set_result(_start(setup))
-        except BaseException as error:
-            started.set_exception(error)
-
-    def discard(_: object) -> None:
-        if started.exception() is not None:
-            return
-        if threading.current_thread() is starter:
-            started.result().shut_down()
-        else:
-            asyncio.get_running_loop().run_in_executor(None, started.result().shut_down)
-
     # A daemon, unlike an executor's threads, so that Ctrl-C need not wait for the model to load.
-    starter = threading.Thread(target=start, name="promptwire-vllm-start", daemon=True)
-    starter.start()
+    name = "promptwire-vllm-start"
+    threading.Thread(target=_start_into, args=(started, setup), name=name, daemon=True).start()
     try:
         engine = await asyncio.wrap_future(started)
     except asyncio.CancelledError:
-        started.add_done_callback(discard)
+        started.add_done_callback(_discard)
         raise
     await engine.connect()
     return engine
 
 
+def checked_arguments(setup: EngineSetup) -> "AsyncEngineArgs":
+    """Import vLLM and return its arguments, unless the model is one that no vLLM can run."""
+    model = setup.preprocessor.model
+    if setup.loaded_model is not None or not model.name:
+        raise UnsupportedError(
+            "vLLM loads its own weights, so it cannot run a model that is already loaded; "
+            'pass the model\'s name or folder, or open the model with engine="transformers"'
+        )
+    if model.task == "none":
+        raise UnsupportedError(
+            f"{model.name} has no head to generate or score with, so vLLM has nothing to run"
+        )
+    import_vllm()
+    from promptwire.engine_bridge._engines.vllm.options import engine_arguments
+
+    return engine_arguments(setup)
+
+
+def _start_into(started: "Future[VllmEngine]", setup: EngineSetup) -> None:
+    try:
+        started.set_result(_start(setup))
+    except BaseException as error:
+        started.set_exception(error)
+
+
+def _discard(started: "Future[VllmEngine]") -> None:
+    # This may be called on the event loop, and shutting down blocks.
+    if started.exception() is None:
+        threading.Thread(target=started.result().shut_down, name="promptwire-vllm-stop").start()
+
+
 def _start(setup: EngineSetup) -> "VllmEngine":
-    arguments = engine_arguments(setup)
+    arguments = checked_arguments(setup)
     from promptwire.engine_bridge._engines.vllm.engine import VllmEngine
 
-    with _ONE_START:
+    with _START_LOCK:
         try:
             config = arguments.create_engine_config()
         except (ValueError, TypeError, NotImplementedError, AssertionError) as error:
-            raise InputError(f"vLLM refused its options: {account(error)}") from error
+            raise InputError(f"vLLM refused its options: {error_text(error)}") from error
         except (RuntimeError, OSError) as error:
-            raise EngineError(f"vLLM did not start: {account(error)}") from error
+            raise EngineError(f"vLLM did not start: {error_text(error)}") from error
         llm = _spawn(config, arguments)
     try:
         return VllmEngine(llm, setup)
@@ -96,20 +111,24 @@ def _spawn(config: "VllmConfig", arguments: "AsyncEngineArgs") -> "AsyncLLM":
         if _on_one_machine(config):
             # vLLM would otherwise listen on the address of the default route.
             variables["VLLM_HOST_IP"] = "127.0.0.1"
+        added = variables.keys() - os.environ.keys()
+        os.environ.update({name: variables[name] for name in added})
         try:
-            with _environment_defaults(variables):
-                return AsyncLLM(
-                    vllm_config=config,
-                    executor_class=hooked(Executor.get_class(config)),
-                    log_stats=not arguments.disable_log_stats,
-                    log_requests=arguments.enable_log_requests,
-                )
+            return AsyncLLM(
+                vllm_config=config,
+                executor_class=hooked(Executor.get_class(config)),
+                log_stats=not arguments.disable_log_stats,
+                log_requests=arguments.enable_log_requests,
+            )
         except Exception as error:
             if marker.exists():
                 raise EngineError(_NO_GUARD) from None
             raise EngineError(
-                f"vLLM did not start; its log is on standard error: {account(error)}"
+                f"vLLM did not start; its log is on standard error: {error_text(error)}"
             ) from error
+        finally:
+            for name in added:
+                os.environ.pop(name, None)
 
 
 def _on_one_machine(config: "VllmConfig") -> bool:
@@ -121,14 +140,3 @@ def _on_one_machine(config: "VllmConfig") -> bool:
         and parallel.data_parallel_size_local == parallel.data_parallel_size
         and config.kv_transfer_config is None
     )
-
-
-@contextmanager
-def _environment_defaults(variables: Mapping[str, str]) -> Iterator[None]:
-    added = {name: value for name, value in variables.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            os.environ.pop(name, None)

@@ -1,41 +1,39 @@
-"""From a model and `engine_options` to vLLM's arguments, or to the reason why it cannot start."""
+"""Turns a model and `engine_options` into vLLM's arguments, or says why vLLM cannot run it."""
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from vllm.config import ModelConfig, StructuredOutputsConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.model_executor.models import ModelRegistry
+from vllm.platforms import current_platform
+from vllm.plugins import load_general_plugins
 
 from promptwire.engine_bridge._engines.shared import EngineSetup
-from promptwire.engine_bridge._engines.vllm.environment import import_vllm
-from promptwire.engine_bridge._engines.vllm.failures import account
+from promptwire.engine_bridge._engines.vllm.errors import error_text
+from promptwire.engine_bridge._engines.vllm.internals import runner_takes_only_ids
 from promptwire.inputs import EngineError, InputError, UnsupportedError
 from promptwire.inputs._values import check_keys, check_mapping, copy_tree
-
-if TYPE_CHECKING:
-    from vllm.config import ModelConfig
-    from vllm.engine.arg_utils import AsyncEngineArgs
 
 _INSTEAD = 'open the model with engine="transformers"'
 _NO_GENERATION_CONFIG = "no generation config has any effect; use SamplingParams"
 _FIT_TO_MEMORY = -1
 
 
-def engine_arguments(setup: EngineSetup) -> "AsyncEngineArgs":
+def engine_arguments(setup: EngineSetup) -> AsyncEngineArgs:
     """Check the setup against the installed vLLM, and give the arguments that start it."""
-    _check_model(setup)
-    import_vllm()
-    from vllm.engine.arg_utils import AsyncEngineArgs
-
     known = [field.name for field in dataclasses.fields(AsyncEngineArgs) if field.init]
     check_keys(setup.options, known, "engine_options", noun="vLLM option")
     _check_device(setup.device)
     _check_architecture(setup)
-    options = _defaults(setup) | dict(setup.options) | _fixed(setup)
+    options: dict[str, Any] = _defaults(setup) | dict(setup.options) | _fixed(setup)
     options["structured_outputs_config"] = _structured_outputs_config(options)
     try:
         arguments = AsyncEngineArgs(**options)
         config = arguments.create_model_config()
     except OSError as error:
-        raise EngineError(f"vLLM could not read the model: {account(error)}") from error
+        raise EngineError(f"vLLM could not read the model: {error_text(error)}") from error
     except (ValueError, TypeError) as error:
         raise _configuration_error(setup, error) from error
     if "max_model_len" not in setup.options:
@@ -43,22 +41,7 @@ def engine_arguments(setup: EngineSetup) -> "AsyncEngineArgs":
     return arguments
 
 
-def _check_model(setup: EngineSetup) -> None:
-    model = setup.preprocessor.model
-    if setup.loaded_model is not None or not model.name:
-        raise UnsupportedError(
-            "vLLM loads its own weights, so it cannot run a model that is already loaded; "
-            f"pass the model's name or folder, or {_INSTEAD}"
-        )
-    if model.task == "none":
-        raise UnsupportedError(
-            f"{model.name} has no head to generate or score with, so vLLM has nothing to run"
-        )
-
-
 def _check_device(device: str | None) -> None:
-    from vllm.platforms import current_platform
-
     available = current_platform.device_type
     if not available:
         raise UnsupportedError(f"this build of vLLM finds no device to run on; {_INSTEAD}")
@@ -75,48 +58,41 @@ def _check_device(device: str | None) -> None:
 
 
 def _check_architecture(setup: EngineSetup) -> None:
-    """vLLM hands an unknown encoder-decoder model to a backend that then crashes its worker."""
-    from vllm.model_executor.models import ModelRegistry
-    from vllm.plugins import load_general_plugins
-
+    """Refuse an unknown encoder-decoder model, whose fallback backend would crash the worker."""
     load_general_plugins()
     model = setup.preprocessor.model
     supported = ModelRegistry.get_supported_archs()
     if model.is_encoder_decoder and supported.isdisjoint(model.config.architectures or ()):
-        raise _not_run(setup)
+        raise _unsupported_architecture(setup)
 
 
-def _not_run(setup: EngineSetup) -> UnsupportedError:
+def _unsupported_architecture(setup: EngineSetup) -> UnsupportedError:
     family = type(setup.preprocessor.model.config).__name__.removesuffix("Config")
     return UnsupportedError(f"vLLM does not run {family} models; {_INSTEAD}")
 
 
 def _configuration_error(setup: EngineSetup, error: Exception) -> Exception:
-    reason = account(error)
+    reason = error_text(error)
     if "failed to be inspected" in reason:
         return UnsupportedError(f"vLLM cannot import its code for this model: {reason}")
     if "Model architecture" in reason:
-        return _not_run(setup)
+        return _unsupported_architecture(setup)
     if setup.options:
         return InputError(f"vLLM refused the model with these engine_options: {reason}")
     return UnsupportedError(f"vLLM refused the model: {reason}; {_INSTEAD}")
 
 
-def _defaults(setup: EngineSetup) -> dict[str, Any]:
-    """Where ours differ from vLLM's. `engine_options` overrule them."""
-    from vllm.platforms import current_platform
-
+def _defaults(setup: EngineSetup) -> dict[str, object]:
+    """Our defaults, where they differ from vLLM's. `engine_options` overrides them."""
     model = setup.preprocessor.model
     generates = model.task == "generate"
-    # From 0.35, vLLM has a runner for CPUs without Triton, which would not start with embeddings.
-    is_standalone = getattr(type(current_platform), "uses_standalone_cpu_model_runner", None)
-    ids_only = is_standalone is not None and is_standalone()
-    defaults: dict[str, Any] = {
+    takes_embeds = generates and not model.is_encoder_decoder and not runner_takes_only_ids()
+    defaults: dict[str, object] = {
         "runner": "generate" if generates else "pooling",
-        "enable_prompt_embeds": generates and not model.is_encoder_decoder and not ids_only,
+        "enable_prompt_embeds": takes_embeds,
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
-        # The trial run with the largest media sizes a GPU's cache. A CPU would take minutes on it.
+        # Profiling the largest media sets the size of a GPU's cache. On a CPU it takes minutes.
         "skip_mm_profiling": current_platform.device_type == "cpu",
     }
     tokenizer = setup.preprocessor.tokenizer.name_or_path
@@ -125,8 +101,8 @@ def _defaults(setup: EngineSetup) -> dict[str, Any]:
     return defaults
 
 
-def _fixed(setup: EngineSetup) -> dict[str, Any]:
-    """What the preprocessor or the meaning of a parameter depends on."""
+def _fixed(setup: EngineSetup) -> dict[str, object]:
+    """The arguments that users cannot change, since the ids or our parameters depend on them."""
     model = setup.preprocessor.model
     fixed: dict[str, tuple[object, str]] = {
         "model": (model.name, "pass the model to the bridge"),
@@ -144,10 +120,8 @@ def _fixed(setup: EngineSetup) -> dict[str, Any]:
     return {name: value for name, (value, _) in fixed.items()}
 
 
-def _structured_outputs_config(options: Mapping[str, Any]) -> object:
+def _structured_outputs_config(options: Mapping[str, object]) -> object:
     """llguidance by default, as on the embedded engine, so that a schema allows the same ids."""
-    from vllm.config import StructuredOutputsConfig
-
     given = options.get("structured_outputs_config", {})
     if isinstance(given, StructuredOutputsConfig):
         return given
@@ -157,12 +131,12 @@ def _structured_outputs_config(options: Mapping[str, Any]) -> object:
     try:
         return StructuredOutputsConfig(**{"backend": "guidance"} | fields)
     except ValueError as error:
-        raise InputError(f"{path}: {account(error)}") from error
+        raise InputError(f"{path}: {error_text(error)}") from error
 
 
-def _context_length(setup: EngineSetup, config: "ModelConfig") -> int:
+def _context_length(setup: EngineSetup, config: ModelConfig) -> int:
     model = setup.preprocessor.model
     if model.max_decoder_len < config.max_model_len:
         return model.max_decoder_len
-    # Few GPUs hold a recent model's whole context, and vLLM would rather not start than shorten it.
+    # Few GPUs hold a recent model's whole context, and by default vLLM then refuses to start.
     return _FIT_TO_MEMORY if model.task == "generate" else config.max_model_len

@@ -1,16 +1,15 @@
-"""Our processed inputs, as the inputs of vLLM's engine.
+"""Converts processed inputs to the inputs of vLLM's engine.
 
 vLLM keeps the lists that it is given, and appends to some of them, so each is a copy.
 """
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
-from vllm.config import ModelConfig
-from vllm.renderers import BaseRenderer
+from vllm.v1.engine.async_llm import AsyncLLM
 
-from promptwire.engine_bridge._engines.vllm.failures import account
+from promptwire.engine_bridge._engines.vllm.errors import error_text
 from promptwire.engine_bridge._protocol import EngineRequest
 from promptwire.inputs import (
     EMBEDDING_ID,
@@ -24,6 +23,7 @@ from promptwire.inputs import (
     ids_of,
 )
 from promptwire.inputs._checks import check_finite
+from promptwire.inputs._system import common_prefix_length
 
 EngineInput: TypeAlias = dict[str, Any]
 
@@ -33,19 +33,17 @@ def token_input(inputs: TokenInputs) -> EngineInput:
 
 
 class PromptBuilder:
-    """Builds what `AsyncLLM.generate` takes without a further look at it."""
+    """Builds prompts in the processed form, which `AsyncLLM.generate` does not check again."""
 
-    def __init__(
-        self, config: ModelConfig, renderer: BaseRenderer, special_ids: Collection[int]
-    ) -> None:
-        self._config = config
-        self._renderer = renderer
+    def __init__(self, llm: AsyncLLM, special_ids: Collection[int]) -> None:
+        self._config = llm.model_config
+        self._renderer = llm.renderer
         self._special_ids = sorted(special_ids)
 
     async def build(self, request: EngineRequest) -> EngineInput:
         inputs = request.inputs
         if "encoder" in inputs:
-            return await self._pair(inputs)
+            return await self._encoder_decoder(inputs)
         if inputs["type"] == "token":
             return token_input(inputs)
         if inputs["type"] == "embeds":
@@ -63,7 +61,7 @@ class PromptBuilder:
         if rows.dtype != dtype:
             rows = rows.to(dtype)
             check_finite(rows, "prompt_embeds", f" in {str(dtype).removeprefix('torch.')}")
-        # Without ids, a repetition penalty would count what an earlier request left in their place.
+        # Without ids, a repetition penalty would count an earlier request's at these positions.
         ids = ids_of(inputs)
         filler = self._filler(ids, request)
         prompt = {
@@ -75,13 +73,13 @@ class PromptBuilder:
         return _salted(prompt, inputs)
 
     def _filler(self, ids: list[int], request: EngineRequest) -> int:
-        """An id for the embedding rows: one that is penalised anyway, or else one of no text."""
+        """The id to give embedding rows: one that is in the prompt anyway, or a special one."""
         if (present := max(ids)) != EMBEDDING_ID:
             return present
         stops = request.params.stop_token_ids
         return next((token for token in self._special_ids if token not in stops), 0)
 
-    async def _pair(self, inputs: EncoderDecoderInputs) -> EngineInput:
+    async def _encoder_decoder(self, inputs: EncoderDecoderInputs) -> EngineInput:
         encoder, decoder = inputs["encoder"], inputs["decoder"]
         if encoder["type"] != "multimodal":
             raise UnsupportedError(
@@ -98,26 +96,28 @@ class PromptBuilder:
         rendered["decoder_prompt"]["prompt_token_ids"] = list(ids)
         return rendered
 
-    async def _render(self, prompt: dict[str, Any]) -> EngineInput:
-        # vLLM's usual media cache takes every rendered item to have reached the engine, so a
-        # request that ended in between would break the next one for that item. `skip_mm_cache`
-        # selects its other cache, which makes no such claim.
+    async def _render(self, prompt: Mapping[str, object]) -> EngineInput:
+        # vLLM's default media cache assumes that every rendered item reached the engine, so a
+        # request that ended in between would break the next one with that item. `skip_mm_cache`
+        # selects another cache, which does not assume that.
         try:
             (rendered,) = await self._renderer.render_cmpl_async([prompt], skip_mm_cache=True)
         except Exception as error:
-            raise UnsupportedError(f"vLLM cannot process this media: {account(error)}") from error
+            raise UnsupportedError(
+                f"vLLM cannot process this media: {error_text(error)}"
+            ) from error
         return rendered
 
 
-def _media_prompt(inputs: MultiModalInputs | MultiModalEncDecInputs) -> dict[str, Any]:
-    """The placeholders unexpanded, or vLLM would expand them again.
+def _media_prompt(inputs: MultiModalInputs | MultiModalEncDecInputs) -> EngineInput:
+    """A prompt for vLLM's renderer, with unexpanded placeholders, since it expands them itself.
 
-    It trusts a uuid across salts; our hashes cover the salt.
+    vLLM shares a uuid's cache entry across salts. That is safe, as our hashes include the salt.
     """
     data = {modality: list(items) for modality, items in inputs["mm_data"].items()}
     if "video" in data:
         data["video"] = [
-            (frames, {**facts, "do_sample_frames": False}) for frames, facts in data["video"]
+            (frames, {**metadata, "do_sample_frames": False}) for frames, metadata in data["video"]
         ]
     prompt = {
         "prompt_token_ids": list(inputs["unexpanded_token_ids"]),
@@ -130,8 +130,7 @@ def _media_prompt(inputs: MultiModalInputs | MultiModalEncDecInputs) -> dict[str
 
 def _check_expansion(ours: list[int], theirs: list[int]) -> None:
     if ours != theirs:
-        pairs = enumerate(zip(ours, theirs, strict=False))
-        position = next((i for i, (a, b) in pairs if a != b), min(len(ours), len(theirs)))
+        position = common_prefix_length(ours, theirs)
         raise UnsupportedError(
             f"vLLM expands this prompt's media to other ids than the model's processor does "
             f"({len(theirs)} ids against {len(ours)}, parting at position {position}); "
@@ -139,10 +138,7 @@ def _check_expansion(ours: list[int], theirs: list[int]) -> None:
         )
 
 
-def _salted(
-    prompt: dict[str, Any],
-    inputs: TokenInputs | EmbedsInputs | MultiModalInputs | MultiModalEncDecInputs,
-) -> dict[str, Any]:
+def _salted(prompt: EngineInput, inputs: Mapping[str, object]) -> EngineInput:
     if "cache_salt" in inputs:
         prompt["cache_salt"] = inputs["cache_salt"]
     return prompt

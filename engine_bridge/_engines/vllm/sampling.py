@@ -1,34 +1,25 @@
-"""Our sampling parameters, as vLLM's."""
-
-from typing import Any
+"""Converts our sampling parameters to vLLM's."""
 
 from vllm import envs
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 from promptwire.engine_bridge._engines.shared import MAX_TEMPERATURE, check_limit, check_tables
+from promptwire.engine_bridge._engines.vllm.internals import ParamsWithoutEos, set_bad_word_ids
 from promptwire.engine_bridge._protocol import EngineRequest
-from promptwire.inputs import StructuredOutputs
-
-
-class _OwnStops(SamplingParams):
-    """Parameters that the model's end tokens are not added to.
-
-    Even with `ignore_eos`, vLLM would mask them for `min_tokens`.
-    """
-
-    def update_from_generation_config(
-        self, generation_config: dict[str, Any], eos_token_id: int | None = None
-    ) -> None:
-        pass
 
 
 def sampling_params(request: EngineRequest, vocab_size: int) -> SamplingParams:
-    """vLLM's parameters for a request. It gives ids alone: text is the bridge's work."""
-    _check_limits(request)
-    params = request.params
-    form = params.structured_outputs
-    # A grammar ends with the tokenizer's end token, and what came after it would break the form.
-    kind = _OwnStops if form is None else SamplingParams
+    """vLLM's parameters for a request. They ask only for ids, since the bridge detokenizes."""
+    params, spellings = request.params, len(request.bad_words_ids)
+    check_limit("temperature", params.temperature, MAX_TEMPERATURE)
+    check_limit("the number of spellings of bad_words", spellings, envs.VLLM_MAX_NUM_BAD_WORDS)
+    check_tables(request, len(params.logit_bias), envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS)
+    structured = None
+    if (given := params.structured_outputs) is not None:
+        choice = None if given.choice is None else list(given.choice)
+        structured = StructuredOutputsParams(json=given.json, regex=given.regex, choice=choice)
+    # A grammar ends with the tokenizer's end token, so vLLM must stop there.
+    kind = ParamsWithoutEos if structured is None else SamplingParams
     converted = kind(
         max_tokens=request.max_tokens,
         min_tokens=min(params.min_tokens, request.max_tokens),
@@ -44,24 +35,10 @@ def sampling_params(request: EngineRequest, vocab_size: int) -> SamplingParams:
         logit_bias=dict(params.logit_bias) or None,
         logprobs=params.logprobs,
         prompt_logprobs=params.prompt_logprobs,
-        structured_outputs=None if form is None else _structured_outputs(form),
+        structured_outputs=structured,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
         skip_clone=True,
     )
-    if request.bad_words_ids:
-        # Given the words, vLLM would tokenize them by a rule of its own.
-        converted._bad_words_token_ids = [list(ids) for ids in request.bad_words_ids]
+    set_bad_word_ids(converted, request.bad_words_ids)
     return converted
-
-
-def _structured_outputs(form: StructuredOutputs) -> StructuredOutputsParams:
-    choice = None if form.choice is None else list(form.choice)
-    return StructuredOutputsParams(json=form.json, regex=form.regex, choice=choice)
-
-
-def _check_limits(request: EngineRequest) -> None:
-    params, spellings = request.params, len(request.bad_words_ids)
-    check_limit("temperature", params.temperature, MAX_TEMPERATURE)
-    check_limit("the number of spellings of bad_words", spellings, envs.VLLM_MAX_NUM_BAD_WORDS)
-    check_tables(request, len(params.logit_bias), envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS)

@@ -1,10 +1,9 @@
-"""A model's input embeddings, from the one table of its checkpoint."""
+"""Reads a model's input embeddings from its checkpoint, without the other weights."""
 
-import json
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -14,18 +13,20 @@ from transformers.utils.hub import cached_file
 
 from promptwire.engine_bridge._engines.shared.checkpoint.skeleton import build_skeleton
 from promptwire.inputs import UnsupportedError
+from promptwire.inputs._json import parse
+from promptwire.preprocess import ModelInfo
 
-if TYPE_CHECKING:
-    from promptwire.preprocess._model import ModelInfo
+_PLAIN_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
 class EmbeddingTable:
-    """Looks ids up through the model's own embedding module, which may scale them, as Gemma's does.
+    """A model's embedding table, which is read at first use.
 
-    The table is read at first use. Calls block, and may come from any thread.
+    Ids go through the model's own embedding module, because some, such as Gemma's, scale the rows.
+    Calls block, and may come from any thread.
     """
 
-    def __init__(self, model: "ModelInfo", dtype: torch.dtype, options: Mapping[str, Any]) -> None:
+    def __init__(self, model: ModelInfo, dtype: torch.dtype, options: Mapping[str, Any]) -> None:
         self._model = model
         self._dtype = dtype
         self._options = options
@@ -45,16 +46,18 @@ class EmbeddingTable:
         skeleton = build_skeleton(self._model)
         module = skeleton.get_input_embeddings()
         if not isinstance(module, torch.nn.Embedding) or len(list(module.parameters())) != 1:
-            raise self._refusal("its input embeddings are more than one table")
+            raise self._unsupported("its input embeddings are more than one table")
         table = self._read(_names(skeleton, module))
         if table.shape != module.weight.shape or table.dtype not in _PLAIN_DTYPES:
-            raise self._refusal("its table is quantized, or has another shape than its config says")
+            raise self._unsupported(
+                "its table is quantized, or has another shape than its config says"
+            )
         # A scale is a buffer that no checkpoint holds: the model's initialiser sets it.
         for name, buffer in list(module.named_buffers(recurse=False)):
             module.register_buffer(name, torch.full_like(buffer, torch.nan, device="cpu"))
         skeleton._init_weights(module)
         if any(buffer.isnan().any() for buffer in module.buffers()):
-            raise self._refusal(
+            raise self._unsupported(
                 "its embeddings are scaled in a way that only the whole model knows"
             )
         module.padding_idx = None
@@ -65,37 +68,33 @@ class EmbeddingTable:
             with safe_open(whole, framework="pt") as file:
                 shards = dict.fromkeys(file.keys(), SAFE_WEIGHTS_NAME)
         elif index := self._file(SAFE_WEIGHTS_INDEX_NAME):
-            shards = json.loads(Path(index).read_bytes())["weight_map"]
+            shards = parse(Path(index).read_bytes(), index)["weight_map"]
         else:
-            raise self._refusal("it has no safetensors checkpoint")
+            raise self._unsupported("it has no safetensors checkpoint")
         key = next(filter(None, (_stored_name(name, shards) for name in names)), None)
         if key is None or (shard := self._file(shards[key])) is None:
-            raise self._refusal(f"its checkpoint has no {names[0]}")
+            raise self._unsupported(f"its checkpoint has no {names[0]}")
         with safe_open(shard, framework="pt") as file:
             table: torch.Tensor = file.get_tensor(key)
         return table
 
     def _file(self, name: str) -> str | None:
-        token = self._options.get("hf_token")
         try:
             return cached_file(
                 self._model.name,
                 name,
                 revision=self._model.revision,
                 cache_dir=self._options.get("download_dir"),
-                token=token,
+                token=self._options.get("hf_token"),
             )
         except OSError:
             return None
 
-    def _refusal(self, reason: str) -> UnsupportedError:
+    def _unsupported(self, reason: str) -> UnsupportedError:
         return UnsupportedError(
             f"embed cannot read {self._model.name} beside vLLM: {reason}; "
             'open the model with engine="transformers"'
         )
-
-
-_PLAIN_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
 def _names(skeleton: PreTrainedModel, module: torch.nn.Embedding) -> list[str]:

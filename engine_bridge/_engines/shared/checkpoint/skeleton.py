@@ -1,18 +1,15 @@
 """A model's modules and their shapes, without its weights."""
 
 import copy
-from typing import TYPE_CHECKING
 
 import torch
 import transformers
 
 from promptwire.inputs import UnsupportedError
-
-if TYPE_CHECKING:
-    from promptwire.preprocess._model import ModelInfo
+from promptwire.preprocess import ModelInfo
 
 
-def build_skeleton(model: "ModelInfo") -> "transformers.PreTrainedModel":
+def build_skeleton(model: ModelInfo) -> transformers.PreTrainedModel:
     """The model as transformers builds it, on the meta device."""
     config = copy.deepcopy(model.config)
     classes = (getattr(transformers, name, None) for name in config.architectures or ())

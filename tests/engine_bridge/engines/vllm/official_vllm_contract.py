@@ -18,16 +18,19 @@ from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest, FinishReason
 from vllm.v1.engine.core_client import EngineCoreClient, _with_packed_prompt
+from vllm.v1.engine.output_processor import OutputProcessor
 from vllm.v1.outputs import LogprobsLists
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+from vllm.v1.worker.gpu.model_states.encoder_only import EncoderOnlyModelState
 
-from promptwire import InputError, SamplingParams, UnsupportedError
+from promptwire import EngineError, InputError, SamplingParams, UnsupportedError
 from promptwire.engine_bridge._engines.shared.setup import EngineSetup
-from promptwire.engine_bridge._engines.vllm import open_engine
+from promptwire.engine_bridge._engines.vllm import internals, open_engine
 from promptwire.testing.conformance import save_lora_adapter
 from support.media import QUICK, SPOKEN_WAV, draw_shape, spoken_samples
 from support.models import CROSS_ENCODER, SMOLLM, SMOLVLM, T5, WHISPER
-from support.real_vllm import vllm_bridge
+from support.real_vllm import llm_of, vllm_bridge
 from support.tiny_media import QWEN_AUDIO, save_tiny_qwen2_audio
 
 REPLY = [101, 102]
@@ -111,6 +114,21 @@ def text():
 
 def test_this_is_the_official_version():
     assert vllm.__version__ == "0.35.0"
+
+
+@pytest.mark.parametrize(
+    "name", ["_bad_words_token_ids", "update_from_generation_config", "verify"]
+)
+def test_a_vllm_that_has_lost_a_name_of_its_parameters_is_refused(text, monkeypatch, name):
+    monkeypatch.delattr(vllm.SamplingParams, name)
+    with pytest.raises(EngineError, match=f"not supported.*{name}"):
+        internals.check_internals(llm_of(text[0]))
+
+
+def test_a_vllm_that_has_lost_a_name_of_its_engine_does_not_start(pre, monkeypatch):
+    monkeypatch.delattr(OutputProcessor, "propagate_error")
+    with pytest.raises(EngineError, match="not supported.*propagate_error"), recorded(pre):
+        pass
 
 
 def test_t5_is_refused():
@@ -259,12 +277,16 @@ def test_speech_arrives_with_its_decoder_prompt_as_it_is():
     torch.testing.assert_close(features, expected["input_features"][0], atol=1e-3, rtol=0)
 
 
-def test_a_pair_arrives_with_the_start_of_its_second_segment():
+def test_the_model_runner_rebuilds_a_pairs_token_type_ids(monkeypatch):
     with recorded(CROSS_ENCODER) as (bridge, core):
         assert bridge.score("a query", ["a text"]) == [1.5]
         expected = bridge.preprocessor.tokenizer("a query", "a text")
     (sent,) = core.requests
     assert sent.prompt_token_ids == expected["input_ids"]
-    second = expected["token_type_ids"].index(1)
-    assert sent.pooling_params.extra_kwargs == {"compressed_token_type_ids": second}
+    monkeypatch.setattr(DefaultModelState, "add_request", lambda *_: None)
+    state = object.__new__(EncoderOnlyModelState)
+    state.token_type_ids = {}
+    request = {"prompt_token_ids": sent.prompt_token_ids, "pooling_params": sent.pooling_params}
+    state.add_request(0, SimpleNamespace(req_id="a", **request))
+    assert state.token_type_ids["a"].tolist() == expected["token_type_ids"]
     assert sent.pooling_params.use_activation is False

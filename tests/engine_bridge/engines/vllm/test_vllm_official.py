@@ -12,9 +12,12 @@ from support.real_vllm import ENVIRONMENT
 pytestmark = pytest.mark.engines
 
 HERE = Path(__file__).parent
-ROOT = HERE.parents[1]
+ROOT = HERE.parents[3]
 OFFICIAL = ROOT / ".engines" / "vllm-official"
-CONTRACTS = (HERE / "official_vllm_contract.py", HERE / "servers" / "official_server_contract.py")
+CONTRACTS = (
+    HERE / "official_vllm_contract.py",
+    HERE.parent / "http/servers/vllm/official_server_contract.py",
+)
 
 
 def test_the_official_vllm_and_its_server_take_our_requests_as_we_mean_them(tmp_path):

@@ -13,7 +13,7 @@ import transformers
 from promptwire import Bridge, InputError, InputPreprocessor, SamplingParams, UnsupportedError
 from promptwire.engine_bridge._engines.shared.setup import EngineSetup
 from promptwire.engine_bridge._engines.vllm import refusal
-from promptwire.engine_bridge._engines.vllm.options import engine_arguments
+from promptwire.engine_bridge._engines.vllm.launch import checked_arguments
 from support.models import BERT, SMOLLM, T5
 from support.real_vllm import ENVIRONMENT, WITH_WORKER, engine_processes, still_running, vllm_bridge
 
@@ -65,7 +65,7 @@ def test_a_device_that_vllm_was_not_built_for_is_refused(pre):
 def test_parallel_sizes_and_the_context_limit_are_passed_on():
     pre = InputPreprocessor.from_pretrained(SMOLLM, max_model_len=256)
     options = {"tensor_parallel_size": 3, "pipeline_parallel_size": 2}
-    arguments = engine_arguments(EngineSetup(preprocessor=pre, options=options))
+    arguments = checked_arguments(EngineSetup(preprocessor=pre, options=options))
     assert (arguments.tensor_parallel_size, arguments.pipeline_parallel_size) == (3, 2)
     assert arguments.max_model_len == 256
 

@@ -20,12 +20,12 @@ pytestmark = pytest.mark.engines
 
 PROMPT = "The capital of France is"
 GREEDY = SamplingParams(temperature=0, max_tokens=3)
-PLACES = 16
+MAX_NUM_SEQS = 16
 
 
 @pytest.fixture(scope="module")
 def bridge():
-    with vllm_bridge(SMOLLM, {"enable_lora": True, "max_num_seqs": PLACES}) as bridge:
+    with vllm_bridge(SMOLLM, {"enable_lora": True, "max_num_seqs": MAX_NUM_SEQS}) as bridge:
         yield bridge
 
 
@@ -48,7 +48,7 @@ def test_it_declares_all_that_a_text_model_can_use(bridge):
 
 
 def test_options_reach_vllm(bridge):
-    assert llm_of(bridge).vllm_config.scheduler_config.max_num_seqs == PLACES
+    assert llm_of(bridge).vllm_config.scheduler_config.max_num_seqs == MAX_NUM_SEQS
 
 
 def test_a_batch_file_runs(bridge, tmp_path):
@@ -123,11 +123,11 @@ class TestPinnedSessions:
                 session.complete({"prompt_embeds": bridge.embed(" Spain")}, GREEDY)
             assert session.complete(" France is", GREEDY).text.startswith(" Paris")
 
-    def test_more_sessions_than_vllm_has_places_starve_no_request(self, bridge):
-        sessions = [bridge.session(pin=True) for _ in range(PLACES + 1)]
+    def test_more_sessions_than_max_num_seqs_starve_no_request(self, bridge):
+        sessions = [bridge.session(pin=True) for _ in range(MAX_NUM_SEQS + 1)]
         for session in sessions:
             session.complete("The capital of", GREEDY.replace(max_tokens=0))
-        assert open_requests(bridge) == PLACES // 2
+        assert open_requests(bridge) == MAX_NUM_SEQS // 2
         for session in (sessions[0], sessions[-1]):
             assert session.complete(" France is", GREEDY).text.startswith(" Paris")
         for session in sessions:
