@@ -1,4 +1,4 @@
-"""A tiny random model with SmolLM2's tokenizer, for tests that need a real engine but no sense."""
+"""A tiny random model with SmolLM2's tokenizer, for tests whose replies need not make sense."""
 
 from support.models import SMOLLM
 

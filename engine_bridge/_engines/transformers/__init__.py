@@ -1,4 +1,8 @@
-"""The embedded engine: a transformers model, run by a thread of this process."""
+"""The embedded engine, which runs a transformers model on a thread of this process.
+
+Start with `engine.py`. It turns a request into a sequence (`sampling/`) and hands it to the worker
+thread (`scheduling/`), which runs the model (`model/`) and reuses KV states (`cache/`).
+"""
 
 import asyncio
 
@@ -7,6 +11,7 @@ from promptwire.engine_bridge._protocol import Engine
 
 
 async def open_engine(setup: EngineSetup) -> Engine:
+    """Load the model and start the engine, without blocking the event loop."""
     return await asyncio.to_thread(_open, setup)
 
 

@@ -1,34 +1,39 @@
 """What the embedded engine can do. Importing this loads neither torch nor transformers."""
 
+from typing import TypedDict
+
 from promptwire.engine_bridge._protocol import Capabilities
 
-EXTRA_ARGS = frozenset(
-    {
-        "bad_words_ids",
-        "begin_suppress_tokens",
-        "decoder_start_token_id",
-        "early_stopping",
-        "encoder_no_repeat_ngram_size",
-        "encoder_repetition_penalty",
-        "epsilon_cutoff",
-        "eta_cutoff",
-        "exponential_decay_length_penalty",
-        "forced_bos_token_id",
-        "forced_eos_token_id",
-        "length_penalty",
-        "max_time",
-        "min_length",
-        "no_repeat_ngram_size",
-        "num_beams",
-        "remove_invalid_values",
-        "renormalize_logits",
-        "repeat_last_n",
-        "suppress_tokens",
-        "typical_p",
-        "use_cache",
-        "watermark",
-    }
-)
+
+class ExtraArgs(TypedDict, total=False):
+    """The `SamplingParams.extra_args` that this engine applies, after they have been checked."""
+
+    bad_words_ids: list[list[int]]
+    begin_suppress_tokens: list[int]
+    decoder_start_token_id: int
+    early_stopping: bool | str
+    encoder_no_repeat_ngram_size: int
+    encoder_repetition_penalty: float
+    epsilon_cutoff: float
+    eta_cutoff: float
+    exponential_decay_length_penalty: tuple[int, float]
+    forced_bos_token_id: int
+    forced_eos_token_id: list[int]
+    length_penalty: float
+    max_time: float
+    min_length: int
+    no_repeat_ngram_size: int
+    num_beams: int
+    remove_invalid_values: bool
+    renormalize_logits: bool
+    repeat_last_n: int
+    suppress_tokens: list[int]
+    typical_p: float
+    use_cache: bool
+    watermark: dict[str, object] | None
+
+
+EXTRA_ARGS = frozenset(ExtraArgs.__annotations__)
 
 REFUSED_EXTRA_ARGS = {
     "constraints": "transformers 5 dropped constrained beam search",
@@ -48,7 +53,7 @@ REFUSED_EXTRA_ARGS = {
     "min_new_tokens": "set min_tokens",
     "num_return_sequences": "set n",
 }
-"""Generation fields of transformers that are not taken, each with the reason."""
+"""The generation fields of transformers that this engine refuses, each with the reason."""
 
 CAPABILITIES = Capabilities(
     name="transformers",

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import cast
 
 from promptwire.engine_bridge._engines.transformers.capabilities import (
     EXTRA_ARGS,
     REFUSED_EXTRA_ARGS,
+    ExtraArgs,
 )
 from promptwire.engine_bridge._protocol import EngineRequest
 from promptwire.inputs import InputError, UnsupportedError, prompt_side
@@ -25,25 +26,26 @@ from promptwire.inputs._values import (
 
 _MAX_BEAMS = 256
 
-_Check = Callable[[Any, str], object]
+_Check = Callable[[object, str], object]
 
 
-def checked_extra_args(request: EngineRequest, vocab_size: int) -> dict[str, Any]:
-    """The request's `extra_args` in normal form, without those that are `None`."""
+def checked_extra_args(request: EngineRequest, vocab_size: int) -> ExtraArgs:
+    """Check and normalise the request's `extra_args`, and drop those that are `None`."""
     checks = _checks(vocab_size)
-    extra: dict[str, Any] = {}
+    checked = {}
     for name, value in request.params.extra_args.items():
         if value is None:
             continue
         if name not in EXTRA_ARGS:
             reason = REFUSED_EXTRA_ARGS.get(name) or suggestion(name, EXTRA_ARGS)
             raise UnsupportedError(f"extra_args.{name} cannot be applied: {reason}")
-        extra[name] = checks[name](value, f"extra_args.{name}")
-    _check_together(request, extra)
+        checked[name] = checks[name](value, f"extra_args.{name}")
+    extra = cast(ExtraArgs, checked)
+    _check_combinations(request, extra)
     return extra
 
 
-def _check_together(request: EngineRequest, extra: dict[str, Any]) -> None:
+def _check_combinations(request: EngineRequest, extra: ExtraArgs) -> None:
     beams = extra.get("num_beams", 1)
     if beams > 1 and request.count > beams:
         raise InputError(f"n is {request.count}, but extra_args.num_beams is only {beams}")
@@ -59,12 +61,14 @@ def _check_together(request: EngineRequest, extra: dict[str, Any]) -> None:
 
 
 def _checks(vocab_size: int) -> dict[str, _Check]:
+    """For each key, a function that checks a value and returns it in normal form."""
+
     def ids(value: object, path: str) -> list[int]:
         checked = check_ids(value, path)
         check_vocabulary(checked, path, vocab_size)
         return checked
 
-    def some_ids(value: object, path: str) -> list[int]:
+    def nonempty_ids(value: object, path: str) -> list[int]:
         checked = ids([value] if isinstance(value, int) else value, path)
         if not checked:
             raise InputError(f"{path} must not be empty")
@@ -73,7 +77,7 @@ def _checks(vocab_size: int) -> dict[str, _Check]:
     def words(value: object, path: str) -> list[list[int]]:
         items = check_list(value, path, "lists of ids")
         return [
-            some_ids(check_list(item, f"{path}[{i}]", "ids"), f"{path}[{i}]")
+            nonempty_ids(check_list(item, f"{path}[{i}]", "ids"), f"{path}[{i}]")
             for i, item in enumerate(items)
         ]
 
@@ -89,7 +93,7 @@ def _checks(vocab_size: int) -> dict[str, _Check]:
         "eta_cutoff": _cutoff,
         "exponential_decay_length_penalty": _decay,
         "forced_bos_token_id": one_id,
-        "forced_eos_token_id": some_ids,
+        "forced_eos_token_id": nonempty_ids,
         "length_penalty": partial(check_float, low=-10, high=10),
         "max_time": partial(check_float, low=0),
         "min_length": check_int,
@@ -130,9 +134,7 @@ def _watermark(value: object, path: str) -> dict[str, object] | None:
     if isinstance(value, bool):
         return {} if value else None
     checks: dict[str, _Check] = {
-        "greenlist_ratio": lambda ratio, join_path: _cutoff(
-            check_float(ratio, join_path, 0, above=True), join_path
-        ),
+        "greenlist_ratio": lambda share, key: _cutoff(check_float(share, key, 0, above=True), key),
         "bias": partial(check_float, low=-100, high=100),
         "hashing_key": check_int,
         "seeding_scheme": _seeding_scheme,

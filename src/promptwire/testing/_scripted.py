@@ -1,51 +1,62 @@
-"""An engine that has no weights, and says what it is told to."""
+"""An engine for tests, which has no weights and returns scripted replies."""
 
 from __future__ import annotations
 
 import asyncio
 import itertools
 import math
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias, get_args
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from typing import TYPE_CHECKING, TypeAlias, get_args
 
 from promptwire.engine_bridge import (
     Capabilities,
     EngineOutput,
     EngineRequest,
+    EngineSetup,
     Feature,
     FinishReason,
 )
-from promptwire.inputs import EMBEDDING_ID, EngineError, InputError, decoder_side, ids_of
+from promptwire.inputs import (
+    EMBEDDING_ID,
+    EngineError,
+    InputError,
+    SamplingParams,
+    decoder_side,
+    ids_of,
+)
 from promptwire.inputs._values import check_int
+from promptwire.preprocess import pipeline_of
+from promptwire.preprocess._tokenize import TextTokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-    from promptwire.engine_bridge._engines.shared import EngineSetup
-    from promptwire.preprocess._tokenize import TextTokenizer
-
 _CAPABILITIES = Capabilities(
     name="scripted",
     features=frozenset(get_args(Feature)) - {"score", "embed", "cached_tokens"},
+    parameters=frozenset(field.name for field in fields(SamplingParams)),
     processes_media=True,
 )
 
 
 @dataclass(frozen=True)
 class ScriptedReply:
-    """A reply, and how it goes wrong."""
+    """One reply of a `ScriptedEngine`, with optional delays and failures."""
 
     content: str | Sequence[int] = ""
-    delay: float = field(default=0.0, kw_only=True)
-    """Seconds before each output."""
-    fail_after: int | None = field(default=None, kw_only=True)
+    """The reply's text or token ids."""
+    _: KW_ONLY
+    delay: float = 0.0
+    """Seconds to wait before each output."""
+    fail_after: int | None = None
     """Raise `error` after this many ids."""
-    error: Exception | None = field(default=None, kw_only=True)
-    stall_after: int | None = field(default=None, kw_only=True)
-    """Go silent after this many ids, until the request is aborted."""
-    logprob: float = field(default=-1.0, kw_only=True)
+    error: Exception | None = None
+    """The exception for `fail_after`. The default is an `EngineError`."""
+    stall_after: int | None = None
+    """Stop sending after this many ids, and wait until the request is aborted."""
+    logprob: float = -1.0
     """The logprob of each id."""
 
 
@@ -53,17 +64,23 @@ _Reply: TypeAlias = str | Sequence[int] | Exception | ScriptedReply
 
 
 class ScriptedEngine:
-    """An engine for tests of streaming code. Everything above it is the real thing.
+    """An engine that returns scripted replies, for testing code that uses a bridge.
 
-    Each request gets the next reply, then the end token. It stops at `max_tokens` and at stop
-    ids; under `ignore_eos` the reply repeats. Other sampling parameters are only recorded.
+    Only the engine is replaced: checks, detokenization, stop strings and sessions are the real
+    ones. Each request gets the next reply, followed by the end token. A reply stops at `max_tokens`
+    and at stop ids, and repeats under `ignore_eos`. All other sampling parameters are accepted and
+    only recorded.
 
     Args:
-        replies: Texts, lists of ids, exceptions to raise and `ScriptedReply`s; or a function
-            from an `EngineRequest` to one of them. One string is the reply to every request.
-        chunk_size: How many ids come in one output.
-        capabilities: What it declares, to test how refusals are handled.
-        tokenizer: Needed only where no bridge lends it one.
+        replies: An iterable of texts, lists of ids, exceptions to raise and `ScriptedReply`
+            objects, or a function from an `EngineRequest` to one of those. A single string is the
+            reply to every request.
+        chunk_size: The number of ids in each output.
+        capabilities: What the engine declares. Declare less to test how refusals are handled.
+        tokenizer: Encodes text replies. It is needed only if the engine is used without a bridge.
+
+    Raises:
+        InputError: `chunk_size` is not a positive integer.
     """
 
     def __init__(
@@ -78,28 +95,47 @@ class ScriptedEngine:
         self.requests: list[EngineRequest] = []
         """Every request, in order."""
         self.active: list[EngineRequest] = []
+        """The requests that are still running."""
         self.aborted: list[EngineRequest] = []
+        """The requests that the caller abandoned before they finished."""
         self.released: list[str] = []
         """The ids of the sessions that have ended."""
         self.closed = False
         if isinstance(replies, str):
             replies = itertools.repeat(replies)
-        self._replies = replies if callable(replies) else _in_turn(iter(replies))
+        self._replies = replies if callable(replies) else iter(replies)
         self._chunk_size = check_int(chunk_size, "chunk_size", 1)
         self._given_tokenizer = tokenizer
         self._tokenizer: TextTokenizer | None = None
         self._end_ids: Sequence[int] = ()
-        self._death: Exception | None = None
+        self._fatal_error: Exception | None = None
         self._sleepers: set[asyncio.Future[None]] = set()
 
     def kill(self, error: Exception | None = None) -> None:
-        """Fail every open and later request, as an engine that has died. Any thread may call it."""
-        self._death = error or EngineError("the scripted engine has died")
+        """Fail every open and later request, as if the engine had died. Any thread may call this.
+
+        Args:
+            error: The exception that the requests raise. The default is an `EngineError`.
+        """
+        self._fatal_error = error or EngineError("the scripted engine has died")
         for sleeper in list(self._sleepers):
             with suppress(RuntimeError):  # Its loop is closed.
                 sleeper.get_loop().call_soon_threadsafe(sleeper.cancel)
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[EngineOutput, None]:
+        """Record a request and stream its reply.
+
+        Args:
+            request: The request, as the bridge has prepared it.
+
+        Yields:
+            Outputs of `chunk_size` ids.
+
+        Raises:
+            EngineError: No reply is left or the engine is closed. A scripted exception is raised as
+                it is.
+            InputError: There is neither a bridge nor a `tokenizer`.
+        """
         self.requests.append(request)
         self.active.append(request)
         finish: FinishReason | None = None
@@ -126,20 +162,32 @@ class ScriptedEngine:
             self.active = [other for other in self.active if other is not request]
 
     async def release(self, session_id: str) -> None:
+        """Record the end of a session in `released`.
+
+        Args:
+            session_id: The session's id.
+        """
         self.released.append(session_id)
 
     async def aclose(self) -> None:
+        """Set `closed`, and fail every open and later request."""
         self.closed = True
         self.kill(EngineError("the scripted engine is closed"))
 
     def use_setup(self, setup: EngineSetup) -> None:
-        from promptwire.preprocess import pipeline_of
+        """Take the model's tokenizer and end tokens. A bridge calls this when it starts.
 
+        Args:
+            setup: The bridge's setup.
+        """
         self._tokenizer = pipeline_of(setup.preprocessor).tokenizer
         self._end_ids = setup.preprocessor.model.eos_token_ids
 
     def _reply_to(self, request: EngineRequest) -> ScriptedReply:
-        reply = self._replies(request)
+        if callable(self._replies):
+            reply = self._replies(request)
+        else:
+            reply = next(self._replies, EngineError("the scripted engine has no reply left"))
         if isinstance(reply, Exception):
             raise reply
         return reply if isinstance(reply, ScriptedReply) else ScriptedReply(reply)
@@ -160,29 +208,23 @@ class ScriptedEngine:
         if self._tokenizer is None:
             if self._given_tokenizer is None:
                 raise InputError("a ScriptedEngine that no bridge has opened needs tokenizer=")
-            from promptwire.preprocess._tokenize import TextTokenizer
-
             self._tokenizer = TextTokenizer(self._given_tokenizer)
         return self._tokenizer
 
     async def _sleep(self, seconds: float | None) -> None:
-        """Wait that long, or for ever, unless the engine dies."""
+        """Wait for `seconds`, or for ever if it is `None`. Raise if the engine is killed."""
         if seconds == 0:
             await asyncio.sleep(0)
         else:
             sleeper: asyncio.Future[None] = asyncio.get_running_loop().create_future()
             self._sleepers.add(sleeper)
             try:
-                if self._death is None:
+                if self._fatal_error is None:
                     await asyncio.wait([sleeper], timeout=seconds)
             finally:
                 self._sleepers.discard(sleeper)
-        if self._death is not None:
-            raise self._death
-
-
-def _in_turn(replies: Iterator[_Reply]) -> Callable[[EngineRequest], _Reply]:
-    return lambda _: next(replies, EngineError("the scripted engine has no reply left"))
+        if self._fatal_error is not None:
+            raise self._fatal_error
 
 
 def _output(
@@ -198,14 +240,18 @@ def _output(
         ranked = itertools.islice(itertools.chain([token], others), count)
         return {other: logprob - rank * math.log(4) for rank, other in enumerate(ranked)}
 
-    fields: dict[str, Any] = {}
-    if (count := request.params.logprobs) is not None:
-        fields["logprobs"] = [logprob] * len(ids)
-        fields["top_logprobs"] = [likeliest(token, count) for token in ids] if count else None
-    if is_first and (count := request.params.prompt_logprobs) is not None:
-        scored = [EMBEDDING_ID, *ids_of(decoder_side(request.inputs))[1:]]
-        fields["prompt_logprobs"] = [None if t == EMBEDDING_ID else logprob for t in scored]
-        if count:
-            tops = [None if t == EMBEDDING_ID else likeliest(t, count) for t in scored]
-            fields["prompt_top_logprobs"] = tops
-    return EngineOutput(token_ids=ids, finish_reason=finish, **fields)
+    count, prompt_count = request.params.logprobs, request.params.prompt_logprobs
+    output = EngineOutput(
+        token_ids=ids,
+        finish_reason=finish,
+        logprobs=None if count is None else [logprob] * len(ids),
+        top_logprobs=[likeliest(token, count) for token in ids] if count else None,
+    )
+    if not is_first or prompt_count is None:
+        return output
+    scored = [EMBEDDING_ID, *ids_of(decoder_side(request.inputs))[1:]]
+    logprobs = [None if t == EMBEDDING_ID else logprob for t in scored]
+    tops = [None if t == EMBEDDING_ID else likeliest(t, prompt_count) for t in scored]
+    return replace(
+        output, prompt_logprobs=logprobs, prompt_top_logprobs=tops if prompt_count else None
+    )

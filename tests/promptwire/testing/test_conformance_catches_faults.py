@@ -8,6 +8,7 @@ import dataclasses
 import pytest
 
 from promptwire import Bridge, SamplingParams
+from promptwire.engine_bridge._engines.transformers.engine import TransformersEngine
 from promptwire.testing.conformance import EngineConformance
 from promptwire.testing.conformance._reference import load_reference
 from support.models import SMOLLM
@@ -29,11 +30,12 @@ def reference():
 
 
 @pytest.fixture
-def spoil(bridge, monkeypatch):
+def spoil(monkeypatch):
     """Changes each request on its way to the engine."""
-    engine = bridge._async._launcher.started.engine
-    generate = engine.generate
-    return lambda change: monkeypatch.setattr(engine, "generate", lambda r: generate(change(r)))
+    generate = TransformersEngine.generate
+    return lambda change: monkeypatch.setattr(
+        TransformersEngine, "generate", lambda engine, request: generate(engine, change(request))
+    )
 
 
 def with_params(**fields):

@@ -1,4 +1,4 @@
-"""The kit, turned on promptwire itself."""
+"""Properties of promptwire itself, tested with its own strategies."""
 
 import pickle
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""Sessions against a model of them that is three plain lists."""
+"""Sessions behave like a simple reference that is three lists."""
 
 import copy
 from dataclasses import dataclass, field

@@ -10,9 +10,9 @@ Subclass a suite in a pytest file, and give it a `bridge` fixture on your engine
     class TestMyEngine(EngineConformance):
         pass
 
-What the engine declares is checked against transformers, and what it does not declare must be
-refused. `EngineConformance` is for a decoder-only text model; the other suites are each for the
-kind of model that they name.
+Everything that the engine declares is compared with transformers, and everything else must be
+refused. `EngineConformance` is for a decoder-only text model. Each other suite is for the kind of
+model in its name.
 """
 
 from pkgutil import iter_modules

@@ -18,7 +18,7 @@ _DOCUMENTS = (
 
 
 class EncoderDecoderConformance(Suite):
-    """For a text encoder-decoder model, such as T5."""
+    """The suite for a text encoder-decoder model, such as T5."""
 
     _auto_class = "AutoModelForSeq2SeqLM"
 
@@ -53,7 +53,7 @@ class EncoderDecoderConformance(Suite):
 
 
 class ScoreConformance(Suite):
-    """For a cross encoder with one label."""
+    """The suite for a cross encoder with one label."""
 
     tolerance = 1e-4
     _auto_class = "AutoModelForSequenceClassification"

@@ -1,4 +1,4 @@
-"""A LoRA adapter for each request."""
+"""Tests of per-request LoRA adapters."""
 
 import json
 import os
@@ -18,9 +18,19 @@ _TARGET, _RANK, _ALPHA = "v_proj", 4, 8
 
 
 def save_lora_adapter(model: str, folder: str | os.PathLike[str]) -> str:
-    """Write the suite's adapter for `model` in PEFT's format, for a server to load; give its path.
+    """Save the suite's LoRA adapter in PEFT's format, for a server to load.
 
-    It is random, but the same each time.
+    Its weights are random, but the same every time.
+
+    Args:
+        model: The name or folder of the base model.
+        folder: Where to save it. The folder is created if necessary.
+
+    Returns:
+        The folder's path.
+
+    Raises:
+        OSError: The model cannot be loaded, or the folder cannot be written.
     """
     weights = {
         f"base_model.model.{name}.lora_{side}.weight": matrix
@@ -56,7 +66,7 @@ def _matrices(reference: Reference) -> dict[str, tuple[torch.Tensor, torch.Tenso
 
 @contextmanager
 def adapted(reference: Reference) -> Iterator[None]:
-    """The reference with the suite's adapter, by LoRA's definition."""
+    """Apply the suite's adapter to the reference model, using LoRA's formula."""
     with ExitStack() as hooks:
         for name, (down, up) in _matrices(reference).items():
             change = (up @ down).T * _ALPHA / _RANK
@@ -71,7 +81,7 @@ def adapted(reference: Reference) -> Iterator[None]:
 class LoraTests(Suite):
     @pytest.fixture
     def lora_adapter(self, reference: Reference, tmp_path: Path) -> str:
-        """The suite's adapter, as the engine names it. For a server, override this."""
+        """The name under which the engine finds the suite's adapter. Override this for a server."""
         if not _matrices(reference):
             pytest.skip(f"the suite's adapter is for layers named {_TARGET}")
         return save_lora_adapter(reference.name, tmp_path / "adapter")

@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageDraw
 
 from promptwire.engine_bridge import Bridge, Result
-from promptwire.inputs import ChatPrompt, TextPrompt
+from promptwire.inputs import ChatPrompt, Prompt, TextPrompt
 from promptwire.testing.conformance._reference import Reference
 from promptwire.testing.conformance._suite import Suite, greedy, refused_unless_declared
 
@@ -23,9 +23,9 @@ def _circle(colour: str, size: tuple[int, int] = (96, 96)) -> Image.Image:
 
 
 class VisionConformance(Suite):
-    """For a decoder-only model that takes images and has a chat template, such as SmolVLM."""
+    """The suite for a decoder-only model with images and a chat template, such as SmolVLM."""
 
-    processor_options: ClassVar[Mapping[str, Any]] = {}
+    processor_options: ClassVar[Mapping[str, object]] = {}
     """The `mm_processor_kwargs` of every prompt."""
     _auto_class = "AutoModelForImageTextToText"
 
@@ -40,8 +40,10 @@ class VisionConformance(Suite):
             "mm_processor_kwargs": self.processor_options,
         }
 
-    def assert_sees(self, result: Result, tensors: Mapping[str, Any], reference: Reference) -> None:
-        """The result is the model's greedy reply to its own prompt ids, with these pixels."""
+    def assert_sees(
+        self, result: Result, tensors: Mapping[str, torch.Tensor], reference: Reference
+    ) -> None:
+        """Assert that the result is the greedy reply to its prompt ids and these media tensors."""
         reply = result.token_ids
         media = {
             name: torch.nn.functional.pad(value, (0, len(reply)))
@@ -92,7 +94,7 @@ class VisionConformance(Suite):
             "messages": [{"role": "user", "content": [video, _QUESTION]}],
             "mm_processor_kwargs": self.processor_options,
         }
-        # A model with no video side takes the frames as images.
+        # A model without video support takes the frames as images.
         inputs: Mapping[str, Any] = bridge.preprocessor.preprocess(prompt)
         with refused_unless_declared(bridge, *inputs["mm_hashes"]):
             result = bridge.complete(prompt, greedy(bridge, 2))
@@ -100,7 +102,7 @@ class VisionConformance(Suite):
 
 
 class SpeechConformance(Suite):
-    """For an encoder-decoder model that takes audio, such as Whisper."""
+    """The suite for an encoder-decoder model that takes audio, such as Whisper."""
 
     _auto_class = "AutoModelForSpeechSeq2Seq"
 
@@ -113,7 +115,7 @@ class SpeechConformance(Suite):
         clips = [np.sin(2 * np.pi * pitch * seconds * (1 + seconds)) / 2 for pitch in (200, 900)]
         start = reference.encode("")[:-1]
         starts = [start, start + reference.encode(" Well,", first=False)]
-        prompts: list[Any] = [
+        prompts: list[Prompt] = [
             {
                 "encoder_prompt": {"prompt": "", "multi_modal_data": {"audio": (clip, rate)}},
                 "decoder_prompt": ids,

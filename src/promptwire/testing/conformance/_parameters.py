@@ -1,4 +1,4 @@
-"""Each sampling parameter means what it means on every other engine."""
+"""Tests that each sampling parameter has the same meaning on every engine."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import pytest
 import torch
 
-from promptwire.engine_bridge import ENGINE_PARAMETERS, Bridge, Result
+from promptwire.engine_bridge import Bridge, Result
 from promptwire.inputs import SamplingParams, UnsupportedError
-from promptwire.testing.conformance._meaning import adjusted, deviation, distribution
+from promptwire.testing.conformance._formulas import adjusted, deviation, distribution
 from promptwire.testing.conformance._reference import Reference
 from promptwire.testing.conformance._suite import (
     PROMPT,
@@ -21,6 +21,7 @@ from promptwire.testing.conformance._suite import (
 
 _OPEN_PROMPT = "Yesterday I saw a"
 _MAX_DEVIATION = 4.5
+_UNIVERSAL = {"stop_token_ids"}  # Every engine applies this, so none declares it.
 
 
 def _word(reference: Reference, text: str) -> int:
@@ -31,7 +32,7 @@ def _two_words(reference: Reference) -> dict[int, float]:
     return {_word(reference, " very"): 50, _word(reference, " big"): 50}
 
 
-_GREEDY_CASES: dict[str, Callable[[Reference], dict[str, Any]]] = {
+_GREEDY_CASES: dict[str, Callable[[Reference], dict[str, object]]] = {
     "logit_bias": lambda ref: {"logit_bias": {_word(ref, " Paris"): -100, _word(ref, " big"): 8}},
     "bad_words": lambda ref: {"bad_words": ["Paris"]},
     "bad_words_of_two_tokens": lambda ref: {"bad_words": ["Paris."]},
@@ -39,15 +40,9 @@ _GREEDY_CASES: dict[str, Callable[[Reference], dict[str, Any]]] = {
     "repetition_penalty": lambda ref: {"repetition_penalty": 1.8},
     "presence_penalty": lambda ref: {"presence_penalty": 1.5},
     "frequency_penalty": lambda ref: {"frequency_penalty": 1.5},
-    # The bias keeps a reply to two ids. Only a penalty that grows makes the likelier one give way.
-    "presence_counts_once": lambda ref: {
-        "presence_penalty": 2,
-        "logit_bias": _two_words(ref),
-    },
-    "frequency_counts_each": lambda ref: {
-        "frequency_penalty": 2,
-        "logit_bias": _two_words(ref),
-    },
+    # The bias limits the reply to two ids. Only a growing penalty lets the less likely one win.
+    "presence_counts_once": lambda ref: {"presence_penalty": 2, "logit_bias": _two_words(ref)},
+    "frequency_counts_each": lambda ref: {"frequency_penalty": 2, "logit_bias": _two_words(ref)},
     "bias_before_penalty": lambda ref: {
         "repetition_penalty": 3,
         "logit_bias": {_word(ref, " France"): 25},
@@ -84,7 +79,7 @@ class ParameterTests(Suite):
     ) -> None:
         fields = _GREEDY_CASES[case](reference)
         params = greedy(bridge, **fields)
-        with refused_unless_declared(bridge, *ENGINE_PARAMETERS.intersection(fields)):
+        with refused_unless_declared(bridge, *fields.keys() - _UNIVERSAL):
             self.assert_follows(bridge.complete(PROMPT, params), params, reference)
 
     @pytest.mark.parametrize("case", _SAMPLED_CASES)
@@ -120,7 +115,7 @@ class ParameterTests(Suite):
         self, bridge: Bridge, reference: Reference
     ) -> None:
         cases = [make(reference) for make in _GREEDY_CASES.values()]
-        usable = [case for case in cases if declares(bridge, *ENGINE_PARAMETERS.intersection(case))]
+        usable = [case for case in cases if declares(bridge, *case.keys() - _UNIVERSAL)]
         each = [greedy(bridge, 3 + i % 3, **case) for i, case in enumerate([{}, *usable])]
         results = bridge.complete_batch([PROMPT] * len(each), each)
         prompt = reference.encode(PROMPT)

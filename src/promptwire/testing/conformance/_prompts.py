@@ -1,4 +1,4 @@
-"""Each kind of prompt gives the model's own reply."""
+"""Tests that each kind of prompt gets the reference model's reply."""
 
 import uuid
 from typing import ClassVar
@@ -35,7 +35,7 @@ _LONG_TEXT = " ".join(f"Line {i} is a line." for i in range(20))
 
 class PromptTests(Suite):
     shares_prefixes: ClassVar[bool] = True
-    """Its cache serves any request with the same start, and not only a session's next turn."""
+    """Whether the cache serves any request with the same prefix, not only a session's next turn."""
 
     def test_greedy_ids_equal_generate_on_ten_prompts(
         self, bridge: Bridge, reference: Reference

@@ -1,4 +1,4 @@
-"""No request takes the engine down for the others."""
+"""Tests that a bad or cancelled request does not break the engine for others."""
 
 from collections.abc import Callable
 from typing import Any
@@ -31,7 +31,7 @@ _BAD_PROMPTS: dict[str, Callable[[ModelInfo], Any]] = {
         "multi_modal_data": {"image": torch.zeros(8, 8, 3, dtype=torch.uint8)},
     },
 }
-_BAD_PARAMETERS: dict[str, Callable[[ModelInfo], dict[str, Any]]] = {
+_BAD_PARAMETERS: dict[str, Callable[[ModelInfo], dict[str, object]]] = {
     "stop_id_past_the_vocabulary": lambda model: {"stop_token_ids": [model.vocab_size]},
     "bias_past_the_vocabulary": lambda model: {"logit_bias": {model.vocab_size: 1}},
     "broken_regex": lambda model: {"structured_outputs": {"regex": "(a"}},
@@ -54,7 +54,7 @@ class RecoveryTests(Suite):
         prompt = _BAD_PROMPTS[case](model) if case in _BAD_PROMPTS else PROMPT
         fields = _BAD_PARAMETERS[case](model) if case in _BAD_PARAMETERS else {}
         with pytest.raises((InputError, UnsupportedError)):
-            bridge.complete(prompt, SamplingParams(max_tokens=2, **fields))
+            bridge.complete(prompt, SamplingParams(max_tokens=2).replace(**fields))
         self.assert_answers(bridge, reference)
 
     def test_a_cancelled_request_does_not_disturb_its_neighbour_or_the_next(

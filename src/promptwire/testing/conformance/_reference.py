@@ -1,4 +1,4 @@
-"""The expected values: transformers in float32, with none of promptwire's code in between."""
+"""The source of expected values: transformers in float32, without any code of promptwire."""
 
 import functools
 from collections.abc import Sequence
@@ -13,9 +13,9 @@ class Reference:
 
     def __init__(self, name: str, auto_class: str) -> None:
         self.name = name
-        self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         loader = getattr(transformers, auto_class)
-        self.model: Any = loader.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
+        self.model = loader.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
         ends = self.model.generation_config.eos_token_id if self.model.can_generate() else None
         self.end_ids: set[int] = {
             *(ends if isinstance(ends, list) else [ends]),
@@ -63,7 +63,9 @@ class Reference:
         logits: torch.Tensor = self.model(inputs_embeds=embeds[None], use_cache=False).logits
         return logits[0, len(rows) - 1 : -1]
 
-    def decoder_logits(self, prompt: list[int], reply: list[int], **encoder: Any) -> torch.Tensor:
+    def decoder_logits(
+        self, prompt: list[int], reply: list[int], **encoder: object
+    ) -> torch.Tensor:
         ids = torch.tensor([prompt + reply])
         logits: torch.Tensor = self.model(decoder_input_ids=ids, **encoder).logits
         return logits[0, len(prompt) - 1 : -1]

@@ -1,4 +1,4 @@
-"""A session's turn equals a fresh request on its context."""
+"""Tests that a session's turn equals a fresh request on the same context."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""What the suites share: the reference, and how a reply is held against it."""
+"""The base class of the suites, and the comparison of a reply with the reference model."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -20,7 +20,7 @@ def declares(bridge: Bridge, *names: str) -> bool:
 
 
 def refused_unless_declared(bridge: Bridge, *names: str) -> AbstractContextManager[object]:
-    """The block must pass if the engine declares all of these, and be refused if it does not."""
+    """A block that must pass if the engine declares all of `names`, and be refused otherwise."""
     return nullcontext() if declares(bridge, *names) else pytest.raises(UnsupportedError)
 
 
@@ -34,7 +34,7 @@ class Suite:
     """The base of every suite. It needs a `bridge` fixture, on the engine under test."""
 
     tolerance: ClassVar[float] = 1e-3
-    """How far a logprob may be from transformers'."""
+    """The largest allowed difference between a logprob and that of transformers."""
     reference_model: ClassVar[str | None] = None
     """The name or folder of the reference, if it is not the bridge's own model."""
     _auto_class: ClassVar[str] = "AutoModelForCausalLM"
@@ -44,13 +44,13 @@ class Suite:
         name = self.reference_model or bridge.preprocessor.model.name
         return load_reference(name, self._auto_class)
 
-    def assert_close(self, actual: Any, expected: Any) -> None:
+    def assert_close(self, actual: object, expected: object) -> None:
         assert actual == pytest.approx(expected, abs=self.tolerance)
 
     def assert_greedy(
         self, result: Result, logits: torch.Tensor, scores: torch.Tensor | None = None
     ) -> None:
-        """Each id is the best by `scores`, and each logprob is the raw one of `logits`."""
+        """Assert that each id has the best score, and each logprob is the raw one of `logits`."""
         scores = logits if scores is None else scores
         ids = result.token_ids
         assert len(ids) == len(logits) > 0
@@ -62,10 +62,10 @@ class Suite:
             self.assert_close(result.logprobs, picked(logits.log_softmax(-1), ids).tolist())
 
     def assert_continues(self, result: Result, prompt: list[int], reference: Reference) -> None:
-        """The result is the model's greedy reply to these ids."""
+        """Assert that the result is the reference model's greedy reply to `prompt`."""
         self.assert_greedy(result, *reference.logits(prompt, [result.token_ids]))
 
 
 def picked(rows: torch.Tensor, ids: Sequence[int]) -> torch.Tensor:
-    """Each row's entry for its id."""
+    """For each row, the entry at that row's id."""
     return rows[range(len(ids)), list(ids)]

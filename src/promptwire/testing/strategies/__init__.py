@@ -1,12 +1,17 @@
-"""Hypothesis strategies for prompts, media and parameters.
+"""Hypothesis strategies for prompts, media and sampling parameters.
 
-Each works with no argument. Given `preprocessor=`, it draws only what that model accepts, with
-room left for a reply, and raises `InvalidArgument` if the model accepts nothing of that kind.
+Every strategy works without arguments. With `preprocessor=`, it draws only what that model accepts
+and leaves room for a reply. It raises `InvalidArgument` if the model accepts nothing of that kind.
 """
 
 from promptwire.inputs._system import needs_extra
 
 with needs_extra("testing", "promptwire.testing.strategies"):
+    from promptwire.testing.strategies._basic_prompts import (
+        embeds_prompts,
+        text_prompts,
+        tokens_prompts,
+    )
     from promptwire.testing.strategies._chats import chat_prompts
     from promptwire.testing.strategies._invalid import invalid_prompts
     from promptwire.testing.strategies._media import audio_clips, images
@@ -16,11 +21,6 @@ with needs_extra("testing", "promptwire.testing.strategies"):
         encoder_decoder_prompts,
         prompts,
         streaming_inputs,
-    )
-    from promptwire.testing.strategies._singletons import (
-        embeds_prompts,
-        text_prompts,
-        tokens_prompts,
     )
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""Images and audio, in each form that users pass them."""
+"""Strategies for images and audio, in every form that users pass them."""
 
 import base64
 import importlib.util
@@ -9,8 +9,9 @@ from typing import Any
 from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 
+from promptwire.inputs._system import Image
 from promptwire.preprocess import InputPreprocessor
-from promptwire.testing.strategies._target import Target, check_size, target_of
+from promptwire.testing.strategies._target import Target, target_of
 
 _MODES = ("RGB", "L", "RGBA", "LA", "P", "1", "CMYK", "I;16")
 _IMAGE_FORMS = ("image", "png", "jpeg", "url", "array", "float array", "tensor")
@@ -21,35 +22,55 @@ _RATES = (16000, 8000, 22050, 44100, 48000)
 def images(
     *, preprocessor: InputPreprocessor | None = None, max_side: int = 64
 ) -> st.SearchStrategy[Any]:
-    """Images as PIL objects, PNG or JPEG bytes, `data:` URLs, arrays and tensors.
+    """Draw images as PIL objects, PNG or JPEG bytes, `data:` URLs, arrays and tensors.
 
-    They come in every mode, with transparency, EXIF orientations and sides of one pixel.
+    They cover eight pillow modes, transparency, EXIF orientations and sides of one pixel.
+
+    Args:
+        preprocessor: Draw only what this preprocessor's model accepts.
+        max_side: The largest width and height, in pixels.
+
+    Returns:
+        A strategy for images.
+
+    Raises:
+        InvalidArgument: An argument is invalid, or the model accepts no images.
     """
-    check_size(max_side, "max_side")
-    target = target_of(preprocessor)
-    return _taken_by(target, "image", _images(max_side))
+    return _accepted(target_of(preprocessor, max_side=max_side), "image", _images(max_side))
 
 
 def audio_clips(
     *, preprocessor: InputPreprocessor | None = None, max_milliseconds: int = 500
 ) -> st.SearchStrategy[Any]:
-    """Clips as `(samples, rate)` or WAV bytes: mono or stereo, float or integer, at five rates."""
-    check_size(max_milliseconds, "max_milliseconds")
-    target = target_of(preprocessor)
-    return _taken_by(target, "audio", _clips(max_milliseconds))
+    """Draw audio as `(samples, rate)` or WAV bytes.
+
+    The clips are mono or stereo, have float or integer samples, and come at five sample rates.
+
+    Args:
+        preprocessor: Draw only what this preprocessor's model accepts.
+        max_milliseconds: The longest duration.
+
+    Returns:
+        A strategy for audio clips.
+
+    Raises:
+        InvalidArgument: An argument is invalid, or the model accepts no audio.
+    """
+    target = target_of(preprocessor, max_milliseconds=max_milliseconds)
+    return _accepted(target, "audio", _clips(max_milliseconds))
 
 
 def items(modality: str) -> st.SearchStrategy[Any]:
-    """Items of a modality, which no model has looked at yet."""
+    """Draw items of a modality, without checking that any model accepts them."""
     if modality == "video":
         frame = st.integers(0, 9).map(lambda seed: _picture("RGB", 32, 32, seed))
         return st.lists(frame, min_size=2, max_size=4)
     return _images(64) if modality == "image" else _clips(500)
 
 
-def _taken_by(
-    target: Target, modality: str, drawn: st.SearchStrategy[Any]
-) -> st.SearchStrategy[Any]:
+def _accepted(
+    target: Target, modality: str, drawn: st.SearchStrategy[object]
+) -> st.SearchStrategy[object]:
     if target.preprocessor is None:
         return drawn
     placeholder = dict(target.placeholders).get(modality)
@@ -60,7 +81,7 @@ def _taken_by(
     )
 
 
-def _picture(mode: str, width: int, height: int, seed: int) -> Any:
+def _picture(mode: str, width: int, height: int, seed: int) -> Image:
     import numpy
     import PIL.Image
 
@@ -72,7 +93,7 @@ def _picture(mode: str, width: int, height: int, seed: int) -> Any:
 
 
 @st.composite
-def _images(draw: st.DrawFn, max_side: int) -> Any:
+def _images(draw: st.DrawFn, max_side: int) -> object:
     import numpy
     import PIL.Image
 
@@ -99,7 +120,7 @@ def _images(draw: st.DrawFn, max_side: int) -> Any:
 
 
 @st.composite
-def _clips(draw: st.DrawFn, max_milliseconds: int) -> Any:
+def _clips(draw: st.DrawFn, max_milliseconds: int) -> object:
     import numpy
 
     rate = draw(st.sampled_from(_RATES))

@@ -1,4 +1,4 @@
-"""Sampling parameters."""
+"""A strategy for sampling parameters."""
 
 from typing import Any
 
@@ -6,23 +6,32 @@ from hypothesis import strategies as st
 
 from promptwire.inputs import MAX_SEED, SamplingParams
 from promptwire.preprocess import InputPreprocessor
-from promptwire.testing.strategies._target import check_size, target_of
+from promptwire.testing.strategies._target import target_of
 from promptwire.testing.strategies._text import texts
 
 
 def sampling_params(
     *, preprocessor: InputPreprocessor | None = None, max_tokens: int = 16, max_n: int = 3
 ) -> st.SearchStrategy[SamplingParams]:
-    """Parameters up to the edges of their ranges, for replies of at most `max_tokens` ids.
+    """Draw sampling parameters, including the edges of their ranges.
 
-    Structured outputs, adapters and `extra_args` depend on the engine, and are left out.
+    Structured outputs, adapters and `extra_args` depend on the engine, so they are never set.
+
+    Args:
+        preprocessor: Draw only what this preprocessor's model accepts.
+        max_tokens: The largest `max_tokens` to draw.
+        max_n: The largest `n` to draw.
+
+    Returns:
+        A strategy for `SamplingParams`.
+
+    Raises:
+        InvalidArgument: An argument is invalid.
     """
-    check_size(max_tokens, "max_tokens")
-    check_size(max_n, "max_n")
-    target = target_of(preprocessor)
+    target = target_of(preprocessor, max_tokens=max_tokens, max_n=max_n)
     ids = st.integers(0, target.vocab_size - 1)
     top = st.integers(0, min(5, target.vocab_size))
-    optional: dict[str, st.SearchStrategy[Any]] = {
+    optional: dict[str, st.SearchStrategy[object]] = {
         "n": st.integers(1, max_n),
         "min_tokens": st.integers(0, max_tokens),
         "temperature": st.floats(0, 2),

@@ -1,13 +1,13 @@
-"""The model that a strategy draws for, or typical values where none is given."""
+"""What a strategy needs to know about the model that it draws for."""
 
 import warnings
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 
-from promptwire.inputs import DEFAULT_LIMITS, InputError, Limits, UnsupportedError
+from promptwire.inputs import DEFAULT_LIMITS, InputError, Limits, Prompt, UnsupportedError
 from promptwire.preprocess import InputPreprocessor, pipeline_of
 
 _T = TypeVar("_T")
@@ -17,31 +17,33 @@ _USUAL_MARKERS = ("<|im_start|>", "<|im_end|>", "<|endoftext|>", "<s>", "</s>", 
 
 @dataclass(frozen=True)
 class Target:
+    """A model's sizes and special tokens. The defaults are typical values, for no model."""
+
     preprocessor: InputPreprocessor | None = None
     vocab_size: int = 1000
     hidden_size: int | None = None
-    room: int = 2048
-    """The longest prompt that leaves room for a reply."""
+    max_length: int = 2048
+    """The length of the longest prompt that leaves room for a reply."""
     limits: Limits = DEFAULT_LIMITS
     markers: tuple[str, ...] = _USUAL_MARKERS
-    """Spellings of special tokens, less the media placeholders."""
+    """The texts of special tokens, except the media placeholders."""
     placeholders: tuple[tuple[str, str], ...] = ()
     """Each modality that a prompt may have, with the text that stands for an item."""
     needs_audio: bool = False
     is_encoder_decoder: bool | None = None
 
-    def accepts(self, prompt: Any) -> bool:
+    def accepts(self, prompt: object) -> bool:
         if self.preprocessor is None:
             return True
         try:
             with warnings.catch_warnings(action="ignore"):
-                self.preprocessor.token_ids(prompt, max_length=self.room)
+                self.preprocessor.token_ids(cast(Prompt, prompt), max_length=self.max_length)
         except (InputError, UnsupportedError):
             return False
         return True
 
     def accepted(self, drawn: st.SearchStrategy[_T]) -> st.SearchStrategy[_T]:
-        """Less the rare draws that only the model can rule out, such as text with no tokens."""
+        """Filter out the rare draws that only the model can refuse, such as text with no tokens."""
         return drawn if self.preprocessor is None else drawn.filter(self.accepts)
 
     @property
@@ -49,7 +51,11 @@ class Target:
         return self.accepts({"messages": [{"role": "user", "content": "Hi"}]})
 
 
-def target_of(preprocessor: object) -> Target:
+def target_of(preprocessor: object, **sizes: object) -> Target:
+    """Check a strategy's `preprocessor` and size arguments, and describe the model."""
+    for name, value in sizes.items():
+        if type(value) is not int or value < 1:
+            raise InvalidArgument(f"{name}={value!r} must be an integer of at least 1")
     if preprocessor is None:
         return Target()
     if not isinstance(preprocessor, InputPreprocessor):
@@ -65,15 +71,10 @@ def target_of(preprocessor: object) -> Target:
         preprocessor=preprocessor,
         vocab_size=model.vocab_size,
         hidden_size=model.hidden_size,
-        room=max(1, model.max_model_len - (not model.is_encoder_decoder)),
+        max_length=max(1, model.max_model_len - (not model.is_encoder_decoder)),
         limits=preprocessor.limits,
         markers=tuple(text for text in markers if text and text not in placeholders.values()),
         placeholders=tuple(placeholders.items()),
         needs_audio=needs_audio,
         is_encoder_decoder=model.is_encoder_decoder,
     )
-
-
-def check_size(value: object, name: str) -> None:
-    if type(value) is not int or value < 1:
-        raise InvalidArgument(f"{name}={value!r} must be an integer of at least 1")

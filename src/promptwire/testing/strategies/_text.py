@@ -1,4 +1,4 @@
-"""Text, with the corners where tokenizers disagree or lose characters."""
+"""Strategies for text, including the cases where tokenizers disagree or lose characters."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 _AWKWARD = (
     *("a", " the", "Hello", " ", "  ", "\n", "\n\n", "\t", "\r\n", "'s", "'S", "1", "2024", "."),
     "\x00",
-    "\xa0",  # a space that is no ASCII space
+    "\xa0",  # a no-break space
     "e\u0301",  # changes under NFC
     "\ufb01",  # changes under NFKC
     "\u0130",  # grows when it is lower-cased
@@ -15,7 +15,7 @@ _AWKWARD = (
     "\ufeff",
     "\ufffd",
     "\u2581",  # SentencePiece's own mark for a space
-    "\u0120",  # and GPT-2's
+    "\u0120",  # GPT-2's mark for a space
     "中文",
     "שלום",
     "🙂",
@@ -27,7 +27,7 @@ _AWKWARD = (
 
 
 def texts(markers: Sequence[str], max_size: int) -> st.SearchStrategy[str]:
-    """Text that is not empty, and shrinks to "a"."""
+    """Draw non-empty text that may contain `markers`. It shrinks to "a"."""
     pieces = st.sampled_from([*_AWKWARD, *markers]) | st.text(
         st.characters(codec="utf-8"), min_size=1
     )

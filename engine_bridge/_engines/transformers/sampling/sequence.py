@@ -1,19 +1,21 @@
-"""One request as the worker holds it: its ids so far, and how the next is chosen."""
+"""The state of one request on the worker thread, and the choice of its next token."""
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from promptwire.engine_bridge._engines.transformers.grammar import Grammar
-from promptwire.engine_bridge._engines.transformers.media import Media
-from promptwire.engine_bridge._engines.transformers.network import Network
-from promptwire.engine_bridge._engines.transformers.prefix_cache import ids_key, prompt_key
-from promptwire.engine_bridge._engines.transformers.processors import Processor, build_processors
+from promptwire.engine_bridge._engines.transformers.cache import ids_key, prompt_key
+from promptwire.engine_bridge._engines.transformers.capabilities import ExtraArgs
+from promptwire.engine_bridge._engines.transformers.model import Network, PromptMedia
+from promptwire.engine_bridge._engines.transformers.sampling.grammar import Grammar
+from promptwire.engine_bridge._engines.transformers.sampling.processors import (
+    Processor,
+    build_processors,
+)
 from promptwire.engine_bridge._protocol import EngineOutput, EngineRequest, FinishReason
 from promptwire.inputs import EMBEDDING_ID, EngineError, InputError, decoder_side, ids_of
 
@@ -21,20 +23,25 @@ _LOGPROB_ROWS = 256  # how many positions' distributions are in memory at once
 
 
 class Sequence:
-    """Made on the event loop, which from then on only sets `ended`."""
+    """One reply in progress: its request, its ids so far, and how the next id is chosen.
+
+    It is created on the event loop. After that it belongs to the worker thread, and the event loop
+    only sets `ended`, to abort it.
+    """
 
     def __init__(
         self,
         request: EngineRequest,
         network: Network,
-        media: Media,
-        extra: Mapping[str, Any],
+        media: PromptMedia,
+        extra: ExtraArgs,
         grammar: Grammar | None,
         send: Callable[[EngineOutput | Exception], None],
     ) -> None:
         self.request = request
         self.network = network
         self.extra = extra
+        self.num_beams = extra.get("num_beams", 1)
         self._grammar = grammar
         self._send = send
         self.inputs = decoder_side(request.inputs)
@@ -46,15 +53,16 @@ class Sequence:
         self.deadline = time.monotonic() + extra.get("max_time", math.inf)
         self.cached_tokens = 0
         self.ended = False
-        self.suspect = False
-        """It was in a batch that failed, so it runs alone."""
-        self.awaited = False
-        """Another sequence waits to reuse its prompt's states."""
+        self.isolated = False
+        """Whether it must run alone, because it was in a batch that failed."""
+        self.prompt_awaited = False
+        """Whether another sequence is waiting to reuse the KV states of this prompt."""
         self.prompt_logprobs: list[float | None] = [None]
         self.prompt_top: list[dict[int, float] | None] = [None]
 
     @property
     def started(self) -> bool:
+        """Whether the reply has its first token."""
         return len(self.ids) > self.prompt_length
 
     @property
@@ -63,6 +71,7 @@ class Sequence:
 
     @property
     def key(self) -> bytes:
+        """The key of its ids so far in the prefix cache."""
         return self._prompt_key + ids_key(self.ids[self.prompt_length :])
 
     @cached_property
@@ -70,20 +79,20 @@ class Sequence:
         return prompt_key(self.inputs, self.network.identity)
 
     @cached_property
-    def own_positions(self) -> Tensor | None:
-        return self.network.own_positions(self.ids[: self.prompt_length], self.media.tensors)
+    def custom_positions(self) -> Tensor | None:
+        return self.network.custom_positions(self.ids[: self.prompt_length], self.media.tensors)
 
     @cached_property
     def history(self) -> Tensor:
-        """The prompt's ids as the processors see them."""
+        """The prompt's ids for the logits processors, without the embedding rows."""
         prompt = self.ids[: self.prompt_length]
         return self.network.tensor([[token for token in prompt if token != EMBEDDING_ID]])
 
     @property
     def seed(self) -> int | None:
-        """The `n` replies of a beam search come from one search, which has the first one's seed."""
+        """The seed. The `n` replies of one beam search all use the seed of the first."""
         seed = self.request.params.seed
-        index = self.request.index if self.extra.get("num_beams", 1) > 1 else 0
+        index = self.request.index if self.num_beams > 1 else 0
         return None if seed is None else (seed - index) % 2**63
 
     @cached_property
@@ -95,8 +104,8 @@ class Sequence:
     def _processors(self) -> list[Processor]:
         return build_processors(self.request, self.extra, self.network.device)
 
-    def processed(self, replies: list[list[int]], scores: Tensor) -> Tensor:
-        """`scores`, a row for each reply, after this request's processors."""
+    def apply_processors(self, replies: list[list[int]], scores: Tensor) -> Tensor:
+        """Apply the request's logits processors to `scores`, which has a row for each reply."""
         if self._processors:
             tail = self.network.tensor(replies)
             ids = torch.cat([self.history.expand(len(tail), -1), tail], dim=1)
@@ -106,7 +115,7 @@ class Sequence:
         return scores
 
     def choose(self, logits: Tensor, likeliest: int) -> int:
-        """The next id, from one row of raw logits. `likeliest` is -1 if they hold a NaN."""
+        """Choose the next id from raw logits. `likeliest` is their argmax, or -1 if not finite."""
         if likeliest < 0 and not self.extra.get("remove_invalid_values"):
             raise EngineError("the model's logits are not numbers; try dtype='float32'")
         params = self.request.params
@@ -116,13 +125,13 @@ class Sequence:
             logits = self._grammar.masked(logits)
             if self._grammar.complete:  # Only a stop id can follow, whatever min_tokens says.
                 return int(logits.argmax())
-        scores = self.processed([self.ids[self.prompt_length :]], logits[None])
-        # An extreme penalty overflows to infinity, of which softmax would make a NaN.
+        scores = self.apply_processors([self.ids[self.prompt_length :]], logits[None])
+        # An extreme penalty overflows to infinity, which softmax would turn into a NaN.
         scores = scores.nan_to_num(nan=-math.inf, neginf=-math.inf)
         if scores.max() == -math.inf:
             raise InputError("the request's bans and constraints leave no token to sample")
         if params.temperature:
-            # What torch.multinomial draws, without its assertion that would poison a GPU.
+            # The same draw as torch.multinomial, without its assertion, which can disable a GPU.
             probabilities = scores.softmax(-1)
             noise = torch.empty_like(probabilities).exponential_(generator=self.generator)
             scores = probabilities / noise.clamp_(min=torch.finfo(noise.dtype).tiny)
@@ -132,7 +141,7 @@ class Sequence:
         """Add a sampled id and send it. `logprobs` is the raw distribution, if it was asked for."""
         reason: FinishReason | None = None
         if token in self.request.params.stop_token_ids or (
-            self._grammar is not None and self._grammar.ends_with(token)
+            self._grammar is not None and self._grammar.consume(token)
         ):
             reason = "stop"
         elif (
@@ -153,6 +162,7 @@ class Sequence:
         top: list[dict[int, float]],
         reason: FinishReason | None,
     ) -> None:
+        """Add ids to the reply, and send them as one output."""
         params = self.request.params
         prompt = self.needs_prompt_logits
         self._send(
@@ -171,7 +181,7 @@ class Sequence:
             self.ended = True
 
     def record_prompt(self, start: int, logits: Tensor) -> None:
-        """Take the logits of the prompt's positions from `start` on."""
+        """Record the prompt logprobs, given the logits of the positions from `start` on."""
         del self.prompt_logprobs[start + 1 :], self.prompt_top[start + 1 :]
         following = self.ids[start + 1 : start + 1 + len(logits)]
         for first in range(0, len(following), _LOGPROB_ROWS):
@@ -199,7 +209,7 @@ def top_logprobs(logprobs: Tensor, count: int | None) -> list[dict[int, float]]:
 
 
 def sample(sequences: list[Sequence], logits: Tensor) -> None:
-    """Give each sequence its next id. One that cannot be sampled fails alone."""
+    """Give each sequence its next id. An error in one sequence does not affect the others."""
     logits = logits.to(sequences[0].network.device, torch.float32)
     best, likeliest = logits.max(-1)
     tokens = likeliest.masked_fill(~best.isfinite(), -1).tolist()

@@ -1,4 +1,4 @@
-"""Beam search that picks the sequences that `generate` picks, but can pause after each token.
+"""Beam search that gives the same sequences as `generate`, but can pause after each token.
 
 The search in transformers runs to its end in one call, and draws from the global random state.
 """
@@ -10,10 +10,10 @@ import time
 import torch
 from torch import Tensor
 
-from promptwire.engine_bridge._engines.transformers.sequence import Sequence, top_logprobs
+from promptwire.engine_bridge._engines.transformers.sampling.sequence import Sequence, top_logprobs
 from promptwire.inputs import InputError
 
-_DEAD = -1e9  # the score of a place that holds no beam
+_DEAD = -1e9  # the score of an empty or finished beam
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,11 +26,13 @@ class _Beam:
 
 
 class BeamSearch:
+    """The running and finished beams of one request."""
+
     def __init__(self, sequence: Sequence) -> None:
         self._sequence = sequence
         self._params = sequence.request.params
-        self._width: int = sequence.extra["num_beams"]
-        self._length_penalty: float = sequence.extra.get("length_penalty", 1.0)
+        self._width = sequence.num_beams
+        self._length_penalty = sequence.extra.get("length_penalty", 1.0)
         self._running = [_Beam(0.0)] + [_Beam(_DEAD)] * (self._width - 1)
         self._finished: list[_Beam] = []
 
@@ -44,13 +46,11 @@ class BeamSearch:
         return [beam.parent for beam in self._running]
 
     def extend(self, logits: Tensor) -> bool:
-        """Grow the beams by one token, and tell whether the search goes on."""
+        """Grow the beams by one token, and return whether the search continues."""
         candidates = self._candidates(logits.log_softmax(-1))
         length = len(candidates[0].tokens)
-        last = (
-            length >= self._sequence.request.max_tokens
-            or time.monotonic() > self._sequence.deadline
-        )
+        timed_out = time.monotonic() > self._sequence.deadline
+        last = timed_out or length >= self._sequence.request.max_tokens
         self._running = []
         for rank, beam in enumerate(candidates):
             if not last and beam.tokens[-1] not in self._params.stop_token_ids:
@@ -66,9 +66,9 @@ class BeamSearch:
         return self._running[0].score > _DEAD / 2 and self._can_improve(length)
 
     def _candidates(self, logprobs: Tensor) -> list[_Beam]:
-        """Enough continuations to fill every place even if all the stop ids are among them."""
+        """The best continuations: enough to fill every beam even if all stop ids are there."""
         running = self._running
-        scores = self._sequence.processed([beam.tokens for beam in running], logprobs)
+        scores = self._sequence.apply_processors([beam.tokens for beam in running], logprobs)
         scores = (scores + scores.new_tensor([[beam.score] for beam in running])).flatten()
         scores = scores.nan_to_num(nan=-math.inf, neginf=-math.inf)
         count = min(max(2, 1 + len(self._params.stop_token_ids)) * self._width, len(scores))
@@ -85,18 +85,12 @@ class BeamSearch:
         ):
             row, token = divmod(pick, logprobs.shape[1])
             old = running[row]
-            candidates.append(
-                _Beam(
-                    score,
-                    [*old.tokens, token],
-                    [*old.logprobs, logprob],
-                    [*old.top, tops[row]],
-                    row,
-                )
-            )
+            tokens, top = [*old.tokens, token], [*old.top, tops[row]]
+            candidates.append(_Beam(score, tokens, [*old.logprobs, logprob], top, row))
         return candidates
 
     def _can_improve(self, length: int) -> bool:
+        """Whether a running beam could still beat the worst finished one."""
         if len(self._finished) < self._width:
             return True
         early_stopping = self._sequence.extra.get("early_stopping", False)

@@ -1,4 +1,4 @@
-"""A prompt's media, and the part of them that lies after a cached prefix."""
+"""A prompt's images, audio and video, as arguments of the model."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,8 +14,8 @@ from promptwire.inputs import (
 from promptwire.preprocess._prepare import Pipeline
 
 
-class Media:
-    """False for a prompt that has none."""
+class PromptMedia:
+    """The media tensors of one prompt and their positions. It is falsy if there are none."""
 
     def __init__(self, inputs: ProcessorInputs, pipeline: Pipeline) -> None:
         source, self._inputs = prompt_side(inputs), decoder_side(inputs)
@@ -27,30 +27,30 @@ class Media:
         if self._inputs["type"] == "multimodal":
             self._spans = [s for spans in self._inputs["mm_placeholders"].values() for s in spans]
         self.end = max(map(sum, self._spans), default=0)
-        """The position after the decoder's last item."""
+        """The position after the last media placeholder in the decoder's prompt."""
 
     def __bool__(self) -> bool:
         return bool(self.tensors)
 
     @property
     def is_self_contained(self) -> bool:
-        """Once the prompt is read, the model needs nothing of them but their KV states."""
+        """Whether decoding needs only the media's KV states, and not their tensors."""
         types = self.tensors.get("token_type_ids")
         # Gemma 3's types mark its images. PaliGemma's mark a prompt that attends both ways.
         marks_items = types is None or (types.any() and not types[0, self.end :].any())
         return bool(marks_items) and "cross_attention_mask" not in self.tensors
 
-    def usable(self, length: int, *, has_own_positions: bool) -> int:
-        """How much of a cached prefix the model can go on from."""
+    def usable_prefix(self, length: int, *, has_custom_positions: bool) -> int:
+        """How much of a cached prefix of this length can be used. It cannot end inside an item."""
         if length >= self.end:
             return length
-        # Token types that serve no positions serve a mask, which is made for a whole prompt.
-        if not has_own_positions and any(name.endswith("token_type_ids") for name in self.tensors):
+        # Token types that are not used for positions are used for a mask of the whole prompt.
+        if not has_custom_positions and any(key.endswith("token_type_ids") for key in self.tensors):
             return 0
         return next((start for start, size in self._spans if start < length < start + size), length)
 
-    def after(self, start: int) -> Mapping[str, Any]:
-        """The model's arguments for the prompt from `start` on."""
+    def arguments_from(self, start: int) -> Mapping[str, Any]:
+        """The model's media arguments for the part of the prompt from `start` on."""
         inputs = self._inputs
         if start == 0 or inputs["type"] != "multimodal":
             return self.tensors
@@ -65,6 +65,6 @@ class Media:
                 rest["mm_placeholders"][modality] = [
                     PlaceholderRange(spans[i].offset - start, spans[i].length) for i in later
                 ]
-        # Only the preprocessor knows how this model's items are batched, and it has them cached.
+        # The preprocessor knows how this model batches media items, and has them cached.
         nothing = TokenInputs(type="token", prompt_token_ids=[])
         return self._pipeline.media.join(nothing, rest, with_tensors=True)["mm_kwargs"]

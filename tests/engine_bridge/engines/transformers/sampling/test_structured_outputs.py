@@ -1,4 +1,4 @@
-"""A random model, which knows no form, keeps to the one that it is given."""
+"""Even a random model follows the schema, regex or choices that it is given."""
 
 import json
 import re
@@ -11,8 +11,10 @@ from support.architectures import EOS, build, generated, greedy, open_bridge, ra
 PROMPT = random_ids(10)
 
 
-async def replies(bridge, n=6, **form):
-    params = SamplingParams(n=n, seed=0, temperature=3, max_tokens=300, structured_outputs=form)
+async def replies(bridge, n=6, **constraint):
+    params = SamplingParams(
+        n=n, seed=0, temperature=3, max_tokens=300, structured_outputs=constraint
+    )
     outputs = (await bridge.complete(PROMPT, params)).outputs
     assert {(output.finish_reason, output.token_ids[-1]) for output in outputs} == {("stop", EOS)}
     return [output.text for output in outputs]
@@ -44,14 +46,14 @@ async def test_a_choice_may_be_the_start_of_another(bridge):
     assert set(await replies(bridge, n=30, choice=["no", "none"])) == {"no", "none"}
 
 
-async def test_a_form_binds_only_its_own_request(bridge, llama):
+async def test_a_constraint_applies_only_to_its_own_request(bridge, llama):
     params = [greedy(9, structured_outputs={"choice": ["yes"]}), greedy(9)]
     bound, free = await bridge.complete_batch([PROMPT] * 2, params)
     assert (bound.text, free.token_ids) == ("yes", generated(llama, PROMPT, 9))
 
 
 @pytest.mark.parametrize(
-    "form",
+    "constraint",
     [
         {"json": {"type": "nonsense"}},
         {"json": {"type": "integer", "minimum": 5, "maximum": 1}},
@@ -60,6 +62,8 @@ async def test_a_form_binds_only_its_own_request(bridge, llama):
         {"regex": r"(a)\1"},
     ],
 )
-async def test_a_bad_form_is_an_input_error(bridge, form):
-    with pytest.raises(InputError, match=f"structured_outputs.{next(iter(form))} cannot be used"):
-        await replies(bridge, **form)
+async def test_a_bad_constraint_is_an_input_error(bridge, constraint):
+    with pytest.raises(
+        InputError, match=f"structured_outputs.{next(iter(constraint))} cannot be used"
+    ):
+        await replies(bridge, **constraint)

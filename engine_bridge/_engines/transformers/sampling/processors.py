@@ -1,49 +1,46 @@
-"""A request's logits processors: transformers' own, but where vLLM's meaning differs."""
+"""A request's logits processors: those of transformers, except where vLLM's meaning differs."""
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
 import transformers as hf
 from torch import Tensor
 
 from promptwire.engine_bridge._engines.shared import MIN_TEMPERATURE, banned_next
+from promptwire.engine_bridge._engines.transformers.capabilities import ExtraArgs
 from promptwire.engine_bridge._protocol import EngineRequest
 from promptwire.inputs import EMBEDDING_ID, decoder_side, ids_of, prompt_side
 
 Processor: TypeAlias = Callable[..., Tensor]
-"""From `(rows, length)` ids, without embedding rows, and `(rows, vocabulary)` scores to scores.
-It may change the scores in place."""
+"""Takes `(rows, length)` ids, without embedding rows, and `(rows, vocabulary)` scores, and returns
+new scores. It may change the scores in place."""
 
 
 def build_processors(
-    request: EngineRequest, extra: Mapping[str, Any], device: torch.device
+    request: EngineRequest, extra: ExtraArgs, device: torch.device
 ) -> list[Processor]:
+    """The processors that the request's parameters ask for, in the order that they apply."""
     prompt = ids_of(decoder_side(request.inputs))
     start = len(prompt) - prompt.count(EMBEDDING_ID)
-    min_tokens = max(request.params.min_tokens, extra.get("min_length", 0) - len(prompt))
     processors = [
-        *_bans_and_penalties(request, extra, device, start, min_tokens),
+        *_bans_and_penalties(request, extra, device, start),
         *_generation_fields(request, extra, device, start),
     ]
     if request.params.temperature > 0:
         processors += _warpers(request, extra, device)
-    if extra.get("watermark") is not None:
-        processors.append(partial(_watermark, tuple(extra["watermark"].items())))
+    if (watermark := extra.get("watermark")) is not None:
+        processors.append(partial(_watermark, tuple(watermark.items())))
     if extra.get("renormalize_logits"):
         processors.append(hf.LogitNormalization())
     return processors
 
 
 def _bans_and_penalties(
-    request: EngineRequest,
-    extra: Mapping[str, Any],
-    device: torch.device,
-    start: int,
-    min_tokens: int,
+    request: EngineRequest, extra: ExtraArgs, device: torch.device, start: int
 ) -> Iterator[Processor]:
     params = request.params
     if params.logit_bias:
@@ -52,11 +49,13 @@ def _bans_and_penalties(
         yield lambda ids, scores: scores.index_add_(1, tokens, biases.expand(len(scores), -1))
     if request.bad_words_ids:
         yield partial(_ban_words, request.bad_words_ids, start)
+    prompt_length = len(ids_of(decoder_side(request.inputs)))
+    min_tokens = max(params.min_tokens, extra.get("min_length", 0) - prompt_length)
     if min_tokens > 0 and params.stop_token_ids:
         stops = torch.tensor(params.stop_token_ids, device=device)
-        yield partial(_hold_back, stops, start + min_tokens)
+        yield partial(_ban_stop_ids, stops, start + min_tokens)
     if (reward := extra.get("encoder_repetition_penalty", 1)) != 1:
-        source = _source_ids(request, device).expand(extra.get("num_beams", 1), -1)
+        source = _source_ids(request, device, rows=extra.get("num_beams", 1))
         yield hf.EncoderRepetitionPenaltyLogitsProcessor(reward, source)
     window = extra.get("repeat_last_n")
     if params.repetition_penalty != 1 and window != 0:
@@ -67,9 +66,9 @@ def _bans_and_penalties(
 
 
 def _generation_fields(
-    request: EngineRequest, extra: Mapping[str, Any], device: torch.device, start: int
+    request: EngineRequest, extra: ExtraArgs, device: torch.device, start: int
 ) -> Iterator[Processor]:
-    """In the order of `generate`."""
+    """The processors for `extra_args`, in the order that `generate` applies them."""
     stops = list(request.params.stop_token_ids)
     if size := extra.get("no_repeat_ngram_size"):
         yield hf.NoRepeatNGramLogitsProcessor(size)
@@ -94,11 +93,9 @@ def _generation_fields(
         yield hf.SuppressTokensAtBeginLogitsProcessor(tokens, begin, str(device))
 
 
-def _warpers(
-    request: EngineRequest, extra: Mapping[str, Any], device: torch.device
-) -> Iterator[Processor]:
+def _warpers(request: EngineRequest, extra: ExtraArgs, device: torch.device) -> Iterator[Processor]:
     params = request.params
-    # A beam must keep a way to go on, whichever stop ids it draws.
+    # Each beam needs at least one candidate that is not a stop id.
     keep = max(2, len(params.stop_token_ids) + 1) if extra.get("num_beams", 1) > 1 else 1
     if params.temperature != 1:
         largest = torch.finfo(torch.float32).max
@@ -117,21 +114,22 @@ def _warpers(
         yield hf.EtaLogitsWarper(extra["eta_cutoff"], min_tokens_to_keep=keep, device=str(device))
 
 
-def _source_ids(request: EngineRequest, device: torch.device) -> Any:
-    """A tensor, which transformers annotates as a `LongTensor` that no function returns."""
-    return torch.tensor([ids_of(prompt_side(request.inputs))], device=device)
+def _source_ids(request: EngineRequest, device: torch.device, rows: int = 1) -> torch.LongTensor:
+    """The prompt's ids, which are the encoder's in an encoder-decoder model."""
+    ids = torch.tensor(ids_of(prompt_side(request.inputs)), device=device)
+    return cast(torch.LongTensor, ids.expand(rows, -1))
 
 
 def _ban_words(words: Sequence[tuple[int, ...]], start: int, ids: Tensor, scores: Tensor) -> Tensor:
-    """Unlike transformers' processor, this counts no word that began in the prompt."""
+    """Ban bad words. Unlike the processor of transformers, this ignores the prompt."""
     recent = ids[:, max(start, ids.shape[1] - max(map(len, words))) :].tolist()
     for row, reply in enumerate(recent):
         scores[row, banned_next(words, reply)] = -math.inf
     return scores
 
 
-def _hold_back(stops: Tensor, length: int, ids: Tensor, scores: Tensor) -> Tensor:
-    """transformers' processor would search the whole vocabulary for them, for each row and step."""
+def _ban_stop_ids(stops: Tensor, length: int, ids: Tensor, scores: Tensor) -> Tensor:
+    """Ban stop ids below `length`. The processor of transformers searches the whole vocabulary."""
     return scores.index_fill_(1, stops, -math.inf) if ids.shape[1] < length else scores
 
 
@@ -143,7 +141,7 @@ def _penalise_reply(
     return scores - frequency * counts - presence * (counts > 0)
 
 
-def _watermark(fields: tuple[tuple[str, Any], ...], ids: Tensor, scores: Tensor) -> Tensor:
+def _watermark(fields: tuple[tuple[str, object], ...], ids: Tensor, scores: Tensor) -> Tensor:
     if not ids.shape[1]:
         return scores
     return _watermarker(fields, scores.shape[1], scores.device)(ids, scores)
@@ -153,5 +151,5 @@ def _watermark(fields: tuple[tuple[str, Any], ...], ids: Tensor, scores: Tensor)
 def _watermarker(
     fields: tuple[tuple[str, Any], ...], vocab_size: int, device: torch.device
 ) -> Processor:
-    """Shared, since it holds a table of 8 MB and keeps nothing between calls."""
+    """A cached watermark processor. It holds a table of 8 MB, and no state between calls."""
     return hf.WatermarkLogitsProcessor(vocab_size, device, **dict(fields))

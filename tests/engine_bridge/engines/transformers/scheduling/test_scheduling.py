@@ -58,7 +58,7 @@ async def test_a_short_request_does_not_wait_for_a_long_prompt():
     assert calls.shapes[-1] != (1, 5)
 
 
-async def test_a_reader_that_leaves_frees_its_place():
+async def test_an_aborted_request_frees_its_slot():
     model = build("llama")
     calls = Calls(model)
     async with open_bridge(model, max_num_seqs=1) as bridge:

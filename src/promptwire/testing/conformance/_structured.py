@@ -1,4 +1,4 @@
-"""Structured output."""
+"""Tests of structured output."""
 
 import json
 import re
@@ -14,7 +14,7 @@ _SCHEMA = {
 }
 
 
-class FormTests(Suite):
+class StructuredOutputTests(Suite):
     def test_structured_replies_have_their_forms_and_then_end(self, bridge: Bridge) -> None:
         pattern, choices = r"[0-9]{2}-[A-C]{2}", ["a lizard", "a lighthouse (a.k.a. a beacon)"]
         forms = [{"json": _SCHEMA}, {"regex": pattern}, {"choice": choices}]

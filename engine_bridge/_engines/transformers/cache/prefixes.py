@@ -1,4 +1,4 @@
-"""KV states of past sequences, found by their longest common prefix with a new one."""
+"""The prefix cache: KV states of earlier sequences, found by longest common prefix."""
 
 import bisect
 import dataclasses
@@ -9,16 +9,17 @@ import numpy as np
 import torch
 from blake3 import blake3
 
-from promptwire.engine_bridge._engines.transformers.kv import States, cut
+from promptwire.engine_bridge._engines.transformers.cache.kv import States, slice_row
 from promptwire.inputs import EMBEDDING_ID, DecoderOnlyInputs, ids_of
+from promptwire.inputs._system import common_prefix_length
 
 _WIDTH = 16
-"""A key has this many bytes for its scope, and then as many for each position."""
+"""A key has this many bytes for the salt and adapter, and then as many for each position."""
 _MAX_WITHOUT_SESSION = 64
 
 
 def prompt_key(inputs: DecoderOnlyInputs, network: str) -> bytes:
-    """Two keys agree as far as the two prompts have the same KV states and may share them."""
+    """The cache key of a prompt. Two prompts can share KV states as far as their keys agree."""
     ids = ids_of(inputs)
     key = bytearray(ids_key(ids))
     if inputs["type"] == "embeds":
@@ -39,9 +40,8 @@ def ids_key(ids: list[int]) -> bytes:
 
 
 def shared_positions(first: bytes, second: bytes) -> int:
-    size = min(len(first), len(second))
-    differ = np.frombuffer(first, np.uint8, size) != np.frombuffer(second, np.uint8, size)
-    return max(0, (int(differ.argmax()) if differ.any() else size) // _WIDTH - 1)
+    """The number of leading positions that two keys have in common."""
+    return max(0, common_prefix_length(first, second) // _WIDTH - 1)
 
 
 def _digest(data: bytes) -> bytes:
@@ -56,9 +56,9 @@ class _Entry:
 
 
 class PrefixCache:
-    """Least recently used entries go once the bytes pass the bound.
+    """An LRU cache of KV states, limited to `max_bytes`.
 
-    Entries that no open session uses are bounded in number too, so that a stream of unrelated
+    The number of entries that no open session uses is limited too, so that a stream of unrelated
     requests takes little memory from the sessions.
     """
 
@@ -66,17 +66,17 @@ class PrefixCache:
         self.max_bytes = max_bytes
         self.size = 0
         self._entries: OrderedDict[bytes, _Entry] = OrderedDict()
-        # Sorted, so a key's best match is beside it. No key is a prefix of another.
+        # Sorted, so that a key's best match is a neighbour. No key is a prefix of another.
         self._keys: list[bytes] = []
 
     def find(self, key: bytes) -> tuple[int, States]:
-        """How many leading positions are known, and states that start with theirs."""
-        path = bisect.bisect_left(self._keys, key)
-        neighbours = self._keys[max(0, path - 1) : path + 1]
+        """The number of leading positions that are cached, and states that start with them."""
+        index = bisect.bisect_left(self._keys, key)
+        neighbours = self._keys[max(0, index - 1) : index + 1]
         length, best = max(((shared_positions(key, k), k) for k in neighbours), default=(0, b""))
         if not length:
             return 0, {}
-        # Sharing a few leading tokens, as all chats do, is no reason to keep an entry.
+        # All chats share a few leading tokens, so a short match does not count as a use.
         if 2 * length * _WIDTH >= len(best):
             self._entries.move_to_end(best)
         return length, self._entries[best].states
@@ -85,29 +85,30 @@ class PrefixCache:
         """Keep a copy of one row's states, or of as many leading positions as fit."""
         tensors = [tensor for pair in states.values() for tensor in pair]
         length = tensors[0].shape[2]
-        each = sum(tensor.nbytes for tensor in tensors) // length + _WIDTH
-        length = min(length, self.max_bytes // each)
+        position_size = sum(tensor.nbytes for tensor in tensors) // length + _WIDTH
+        length = min(length, self.max_bytes // position_size)
         if not length:
             return
         key = key[: (length + 1) * _WIDTH]
         sessions = set() if session is None else {session}
-        path = bisect.bisect_left(self._keys, key)
-        if path < len(self._keys) and self._keys[path].startswith(key):
-            self._entries[self._keys[path]].sessions |= sessions
-            self._entries.move_to_end(self._keys[path])
+        index = bisect.bisect_left(self._keys, key)
+        if index < len(self._keys) and self._keys[index].startswith(key):
+            self._entries[self._keys[index]].sessions |= sessions
+            self._entries.move_to_end(self._keys[index])
             return
-        if path and key.startswith(self._keys[path - 1]):
-            sessions |= self._remove(self._keys[path - 1]).sessions
-        while self.size + length * each > self.max_bytes:
+        if index and key.startswith(self._keys[index - 1]):
+            sessions |= self._remove(self._keys[index - 1]).sessions
+        while self.size + length * position_size > self.max_bytes:
             self._remove(next(iter(self._entries)))
-        copies = {i: (k.clone(), v.clone()) for i, (k, v) in cut(states, 0, 0, length).items()}
-        self._entries[key] = _Entry(copies, length * each, sessions)
-        self.size += length * each
+        kept = slice_row(states, 0, 0, length)
+        copies = {i: (keys.clone(), values.clone()) for i, (keys, values) in kept.items()}
+        self._entries[key] = _Entry(copies, length * position_size, sessions)
+        self.size += length * position_size
         bisect.insort(self._keys, key)
         self._trim()
 
     def release(self, session: str) -> None:
-        """The entries stay for now, since a fork may go on from them."""
+        """Unlink a session from its entries. They stay cached, since a fork may still use them."""
         for entry in self._entries.values():
             entry.sessions.discard(session)
         self._trim()

@@ -1,7 +1,7 @@
-"""The KV cache of a batch, whose rows are right-aligned and come and go."""
+"""The KV cache of a batch. Rows are padded on the left, and can be added and removed."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from torch import Tensor
 from transformers import Cache, DynamicLayer
@@ -13,10 +13,10 @@ _SPARE_POSITIONS = 64
 
 
 class _GrowingLayer(DynamicLayer):
-    """Writes into spare room, where transformers' own layer copies itself at every step.
+    """A cache layer that writes into preallocated buffers.
 
-    It keeps every position in a sliding-window layer too, so that any prefix can be reused.
-    The model's mask applies the window.
+    The layer of transformers copies itself at every step. This one also keeps every position of a
+    sliding-window layer, so that any prefix can be reused. The model's mask applies the window.
     """
 
     def __init__(self) -> None:
@@ -24,7 +24,7 @@ class _GrowingLayer(DynamicLayer):
         self.buffers: tuple[Tensor, ...] = ()
 
     def update(
-        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+        self, key_states: Tensor, value_states: Tensor, *args: object, **kwargs: object
     ) -> tuple[Tensor, Tensor]:
         new = (key_states, value_states)
         start = self.get_seq_length()
@@ -36,20 +36,24 @@ class _GrowingLayer(DynamicLayer):
                 buffer[:, :, :start] = kept[:, :, :start]
         for buffer, states in zip(self.buffers, new, strict=True):
             buffer[:, :, start:end] = states
-        return self.expose(end)
+        return self.view(end)
 
     def allocate(self, like: Sequence[Tensor], rows: int, length: int) -> None:
         room = length + max(_SPARE_POSITIONS, length // 8)
         self.buffers = tuple(t.new_empty(rows, t.shape[1], room, t.shape[3]) for t in like)
         self.dtype, self.device, self.is_initialized = like[0].dtype, like[0].device, True
 
-    def expose(self, length: int) -> tuple[Tensor, Tensor]:
+    def view(self, length: int) -> tuple[Tensor, Tensor]:
+        """Set the layer's keys and values to the first `length` positions of its buffers."""
         self.keys, self.values = states = tuple(b[:, :, :length] for b in self.buffers)
         return states[0], states[1]
 
 
 class BatchCache:
-    """Takes over an empty transformers cache, which stays the object that the model is given."""
+    """A wrapper that replaces the layers of an empty transformers cache with growing ones.
+
+    The model is still given `cache`, the original object.
+    """
 
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
@@ -62,15 +66,18 @@ class BatchCache:
             cache.layers[index] = layer
 
     def states(self) -> States:
-        """Views, not copies."""
+        """The states of all rows, as views."""
         return {
-            index: layer.expose(layer.get_seq_length())
+            index: layer.view(layer.get_seq_length())
             for index, layer in self._layers.items()
             if layer.buffers
         }
 
     def fill(self, parts: Sequence[tuple[int, States]]) -> None:
-        """Hold these parts one below another. Each is a count of rows and their states, if any."""
+        """Replace the contents with `parts`, stacked in order and padded on the left.
+
+        Each part is a number of rows and their states, which may be empty.
+        """
         total = sum(rows for rows, _ in parts)
         for index, layer in self._layers.items():
             present = [states[index] for _, states in parts if index in states]
@@ -83,27 +90,30 @@ class BatchCache:
                 pair = states.get(index)
                 padding = length - (pair[0].shape[2] if pair else 0)
                 for side, buffer in enumerate(layer.buffers):
-                    if padding:  # A masked position still spreads a NaN, so it must hold a number.
+                    if padding:  # A NaN would spread even from a masked position.
                         buffer[top : top + rows, :, :padding] = 0
                     if pair:
                         buffer[top : top + rows, :, padding:length] = pair[side]
                 top += rows
-            layer.expose(length)
+            layer.view(length)
 
     def keep(self, rows: Sequence[int], first_position: int) -> None:
-        """Keep `rows` in that order, copying only those that move, each up from a lower place."""
-        moves = [(path, row) for path, row in enumerate(rows) if path != row]
+        """Keep only `rows`, in that order, and the positions from `first_position` on.
+
+        Only the rows that move are copied. A row may move only to a lower index.
+        """
+        moves = [(target, row) for target, row in enumerate(rows) if target != row]
         for layer in self._layers.values():
             if layer.buffers:
                 length = layer.get_seq_length()
                 for buffer in layer.buffers:
-                    for path, row in moves:
-                        buffer[path] = buffer[row]
+                    for target, row in moves:
+                        buffer[target] = buffer[row]
                 layer.buffers = tuple(b[: len(rows), :, first_position:] for b in layer.buffers)
-                layer.expose(length - first_position)
+                layer.view(length - first_position)
 
 
-def cut(states: States, row: int, start: int, stop: int) -> States:
-    """A view of some positions of one row."""
+def slice_row(states: States, row: int, start: int, stop: int) -> States:
+    """A view of one row's positions from `start` to `stop`. Empty if there are none."""
     span = (slice(row, row + 1), slice(None), slice(start, stop))
-    return {index: (keys[span], values[span]) for index, (keys, values) in states.items()}
+    return {i: (keys[span], values[span]) for i, (keys, values) in states.items() if stop > start}

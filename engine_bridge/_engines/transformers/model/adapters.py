@@ -1,15 +1,16 @@
-"""LoRA adapters. Each gets a twin of the model that shares its weights and leaves it untouched."""
+"""LoRA adapters. Each runs on a copy of the model that shares the original's weights."""
 
 import copy
 import dataclasses
-import itertools
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from promptwire.engine_bridge._engines.transformers.network import Model, Network
+from promptwire.engine_bridge._engines.transformers.model.borrowed import BorrowedModel
+from promptwire.engine_bridge._engines.transformers.model.internals import Model, forward_hooks
+from promptwire.engine_bridge._engines.transformers.model.network import Network
 from promptwire.inputs import InputError, UnsupportedError
 from promptwire.inputs._system import needs_extra
 
@@ -23,11 +24,11 @@ class AdapterFiles:
     name: str
     folder: Path
     stamp: tuple[tuple[int, int], ...]
-    """Changes when a trainer saves over the adapter."""
+    """The files' modification times and sizes, which change when the adapter is saved again."""
 
 
 def find_adapter(name: str) -> AdapterFiles:
-    """A folder's files, or a hub repository's, which this downloads."""
+    """Find an adapter's files in a folder, or download them from a hub repository."""
     with needs_extra("lora", "A LoRA adapter"):
         import peft  # noqa: F401  (slow, so it is imported here and not on the worker's thread)
     from transformers.utils.hub import cached_file
@@ -46,19 +47,24 @@ def find_adapter(name: str) -> AdapterFiles:
 
 
 class Adapters:
-    """The adapters used last. Used by the worker's thread alone."""
+    """An LRU cache of models with an adapter applied. The worker thread loads them."""
 
-    def __init__(self) -> None:
+    def __init__(self, borrowed: BorrowedModel) -> None:
+        self._borrowed = borrowed
         self._loaded: OrderedDict[str, Network] = OrderedDict()
 
-    def network(self, base: Network, base_version: int, files: AdapterFiles) -> Network:
-        identity = repr((files.folder, files.stamp, base_version))
+    def network(self, base: Network, files: AdapterFiles) -> Network:
+        """The base model with this adapter, reloaded if either has changed."""
+        identity = repr((files.folder, files.stamp, self._borrowed.version()))
         if identity not in self._loaded:
             self._loaded[identity] = Network(_adapted(base.model, files), identity)
         self._loaded.move_to_end(identity)
         if len(self._loaded) > _MAX_LOADED:
             self._loaded.popitem(last=False)
         return self._loaded[identity]
+
+    def clear(self) -> None:
+        self._loaded.clear()
 
 
 def _adapted(model: Model, files: AdapterFiles) -> Model:
@@ -75,28 +81,27 @@ def _adapted(model: Model, files: AdapterFiles) -> Model:
         # Read whole, since a mapped file would change under us when a trainer saves over it.
         weights = load((files.folder / _WEIGHTS).read_bytes())
         config.inference_mode = True
-        twin = peft.PeftModel(_twin(model), config, low_cpu_mem_usage=True)
+        tuned = peft.PeftModel(_copy_sharing_weights(model), config, low_cpu_mem_usage=True)
         # With low_cpu_mem_usage peft assigns tensors, and so never writes into the shared ones.
-        result: Any = peft.set_peft_model_state_dict(twin, weights, low_cpu_mem_usage=True)
+        result: Any = peft.set_peft_model_state_dict(tuned, weights, low_cpu_mem_usage=True)
     except UnsupportedError:
         raise
     except Exception as error:
         cause = " ".join(str(error).split())[:400]
         raise InputError(f"{path} does not load on this model: {cause}") from error
-    # peft lets both of these pass, and would run the model with part of the adapter.
-    empty = [name for name, weight in twin.named_parameters() if weight.is_meta and "lora_" in name]
+    # peft accepts unexpected and missing weights, and would run with part of the adapter.
+    empty = [key for key, weight in tuned.named_parameters() if weight.is_meta and "lora_" in key]
     if wrong := [*result.unexpected_keys, *empty]:
         raise InputError(f"{path} does not fit this model: {wrong[0]} has no counterpart")
-    return twin.get_base_model().eval()
+    return tuned.get_base_model().eval()
 
 
-def _twin(model: Model) -> Model:
-    """New modules and parameter objects, on the model's own storage and with its hooks."""
+def _copy_sharing_weights(model: Model) -> Model:
+    """Copy the modules and parameter objects, but share the model's storage and hooks."""
     shared: dict[int, object] = {id(buffer): buffer for buffer in model.buffers()}
     for weight in model.parameters():
         plain = type(weight) is torch.nn.Parameter  # A quantized one is frozen already.
         shared[id(weight)] = torch.nn.Parameter(weight.detach(), False) if plain else weight
     for module in model.modules():
-        hooks = itertools.chain(module._forward_pre_hooks.values(), module._forward_hooks.values())
-        shared |= {id(hook): hook for hook in hooks}
+        shared |= {id(hook): hook for hook in forward_hooks(module).values()}
     return copy.deepcopy(model, shared)

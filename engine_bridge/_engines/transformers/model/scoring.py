@@ -1,18 +1,18 @@
-"""Cross encoders: one logit for each query and document pair."""
+"""Scoring with a cross encoder, which gives one logit for each query and document pair."""
 
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from promptwire.engine_bridge._engines.transformers.network import Network
+from promptwire.engine_bridge._engines.transformers.model.network import Network
 from promptwire.inputs import TokenInputs, UnsupportedError
 
 _BATCH_TOKENS = 4096
 
 
 def scoring_batches(network: Network, pairs: Sequence[TokenInputs]) -> Iterator[list[int]]:
-    """The indices of the pairs, in groups of about one length."""
+    """Group the indices of the pairs into batches of similar length."""
     # A decoder finds a pair's last token by the padding id, and cannot batch without one.
     limit = 0 if _padding_id(network) is None else _BATCH_TOKENS
     group: list[int] = []

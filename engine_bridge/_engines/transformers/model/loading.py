@@ -1,4 +1,4 @@
-"""The engine's options, and the model that they and the setup describe."""
+"""The engine's options, and loading the model."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -8,11 +8,11 @@ import torch
 import transformers
 
 from promptwire.engine_bridge._engines.shared import EngineSetup
-from promptwire.engine_bridge._engines.transformers.network import Model
+from promptwire.engine_bridge._engines.transformers.model import internals
 from promptwire.inputs import EngineError, InputError, UnsupportedError
 from promptwire.inputs._values import check_int, check_keys, check_name
 
-# A model with an image or audio tower is often a causal LM as well, which loads without the tower.
+# The order matters: a multimodal model often also loads as a causal LM, without its encoders.
 _GENERATING_CLASSES = (
     "AutoModelForImageTextToText",
     "AutoModelForSeq2SeqLM",
@@ -24,7 +24,7 @@ _GENERATING_CLASSES = (
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The caller's `engine_options`."""
+    """The checked `engine_options` of the bridge."""
 
     attn_implementation: str | None = None
     device_map: str | Mapping[str, str | int] | None = None
@@ -44,7 +44,8 @@ class Options:
         return options
 
 
-def load_model(setup: EngineSetup, options: Options) -> Model:
+def load_model(setup: EngineSetup, options: Options) -> internals.Model:
+    """Load the model that the setup names, or take the one that the caller has loaded."""
     if setup.loaded_model is not None:
         return _borrow(setup, options)
     info = setup.preprocessor.model
@@ -69,22 +70,23 @@ def load_model(setup: EngineSetup, options: Options) -> Model:
             model.to(device)
     except Exception as error:
         raise EngineError(f"transformers could not load {info.name}: {error}") from error
-    # transformers fills them with random values. A model that only embeds needs no other weight.
+    # transformers fills missing weights with random values. Only `embed` can do without them.
     if report["missing_keys"] and info.task != "none":
         raise EngineError(f"{info.name} has no weights for {min(report['missing_keys'])}")
     return model.eval()
 
 
-def _auto_class(config: Any, task: str) -> Any:
+def _auto_class(config: transformers.PreTrainedConfig, task: str) -> Any:
+    """The auto class of transformers that loads this model for this task."""
     names = {"generate": _GENERATING_CLASSES, "score": ("AutoModelForSequenceClassification",)}
     own_code = getattr(config, "auto_map", None) or {}
     for name in names.get(task, ("AutoModel",)):
         auto_class = getattr(transformers, name)
-        # BART's decoder is published alone too, under the config class of the whole.
+        # BART's decoder is also published alone, with the config class of the whole model.
         alone = name.endswith("Seq2SeqLM") and any(
             architecture.endswith("ForCausalLM") for architecture in config.architectures or ()
         )
-        if name in own_code or (type(config) in auto_class._model_mapping and not alone):
+        if name in own_code or (internals.supports_config(auto_class, config) and not alone):
             return auto_class
     raise UnsupportedError(f"transformers has no class that runs {config.model_type} models")
 
@@ -102,18 +104,18 @@ def _device(name: str | None) -> torch.device:
     return device
 
 
-def _borrow(setup: EngineSetup, options: Options) -> Model:
-    """The caller's model without its wrappers, if the setup asks for no change to it."""
-    model: Model = getattr(setup.loaded_model, "_orig_mod", setup.loaded_model)  # torch.compile's
+def _borrow(setup: EngineSetup, options: Options) -> internals.Model:
+    """Unwrap the caller's model, and refuse any option that would change it."""
+    model = internals.uncompiled(setup.loaded_model)
     if hasattr(model, "active_peft_config"):
         if model.active_peft_config.is_prompt_learning:
             raise UnsupportedError(
                 "a prompt-tuned peft model cannot be run as it is; "
                 "pass its base model, and its learned vectors as prompt_embeds"
             )
-        model = model.get_base_model()  # which holds the adapter's layers
+        model = internals.uncompiled(model.get_base_model())  # It holds the adapter's layers.
     device = model.device if setup.device in (None, "auto") else _device(setup.device)
-    attention = model.config._attn_implementation
+    attention = internals.attention_implementation(model)
     conflicts = {
         "dtype": setup.dtype != "auto" and f"torch.{setup.dtype}" != str(model.dtype),
         "device": device.type != model.device.type

@@ -1,4 +1,4 @@
-"""What each sampling parameter means, written out plainly."""
+"""The definition of each sampling parameter, as simple formulas."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -41,26 +41,26 @@ def adjusted(
 
 
 def distribution(scores: torch.Tensor, params: SamplingParams, slack: float = 0) -> torch.Tensor:
-    """What each step samples from. `slack` also keeps the ids that rounding could let through."""
+    """The probabilities at each step. `slack` also keeps ids that rounding could let through."""
     scores = scores.double()
     best = scores.max(-1, keepdim=True).values
-    chances = (scores / params.temperature).softmax(-1)
-    chances[((scores - best + slack) / params.temperature).exp() < params.min_p] = 0
+    probs = (scores / params.temperature).softmax(-1)
+    probs[((scores - best + slack) / params.temperature).exp() < params.min_p] = 0
     if params.top_k:
-        chances[scores + slack < scores.topk(params.top_k).values[:, -1:]] = 0
+        probs[scores + slack < scores.topk(params.top_k).values[:, -1:]] = 0
     if params.top_p < 1:
-        ranked, order = (chances / chances.sum(-1, keepdim=True)).sort(descending=True)
+        ranked, order = (probs / probs.sum(-1, keepdim=True)).sort(descending=True)
         covered = ranked.cumsum(-1) - ranked >= params.top_p + slack
-        chances[covered.scatter(-1, order, covered)] = 0
-    return chances / chances.sum(-1, keepdim=True)
+        probs[covered.scatter(-1, order, covered)] = 0
+    return probs / probs.sum(-1, keepdim=True)
 
 
-def deviation(chances: torch.Tensor, sampled: Sequence[int]) -> float:
-    """How many standard deviations likelier the sampled ids are than ids drawn from `chances`."""
-    logs = chances.clamp_min(1e-300).log()
-    mean = (chances * logs).sum(-1)
-    variance = (chances * (logs - mean[:, None]) ** 2).sum()
+def deviation(probs: torch.Tensor, sampled: Sequence[int]) -> float:
+    """The z-score of the sampled ids' log-likelihood, if they were drawn from `probs`."""
+    logs = probs.clamp_min(1e-300).log()
+    mean = (probs * logs).sum(-1)
+    variance = (probs * (logs - mean[:, None]) ** 2).sum()
     observed = logs[range(len(sampled)), sampled]
-    # An id at the edge of a cut-off has no chance here only through rounding.
-    counted = chances[range(len(sampled)), sampled] > 0
+    # Skip an id with probability 0: it lies at the edge of a cut-off, and rounding decided.
+    counted = probs[range(len(sampled)), sampled] > 0
     return float((observed - mean)[counted].sum() / variance.sqrt().clamp_min(1e-6))

@@ -1,19 +1,19 @@
-"""The encoder's side of a batch of an encoder-decoder model."""
+"""The encoder's part of a batch, for encoder-decoder models."""
 
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import BaseModelOutput
 
-from promptwire.engine_bridge._engines.transformers.kv import BatchCache
-from promptwire.engine_bridge._engines.transformers.sequence import Sequence
+from promptwire.engine_bridge._engines.transformers.cache import BatchCache
+from promptwire.engine_bridge._engines.transformers.sampling import Sequence
 from promptwire.inputs import ids_of, prompt_side
 
 
-class Encoded:
-    """The encoder's output and the cross-attention states made from it, padded on the left."""
+class EncoderBatch:
+    """The encoder's output for each row and the cross-attention cache, padded on the left."""
 
     def __init__(self, sequences: list[Sequence]) -> None:
         self._network = network = sequences[0].network
@@ -21,7 +21,7 @@ class Encoded:
         self.cache = self._cross.cache
         encoder = network.model.get_encoder()
         if sequences[0].media:
-            output = encoder(**network.placed(sequences[0].media.tensors), return_dict=True)
+            output = encoder(**network.to_device(sequences[0].media.tensors), return_dict=True)
             self._set(list(output.last_hidden_state))
             return
         rows = [network.tensor(ids_of(prompt_side(s.request.inputs))) for s in sequences]
@@ -39,8 +39,8 @@ class Encoded:
         padding = self._network.tensor([[width - len(row)] for row in rows])
         self._mask = (torch.arange(width, device=padding.device) >= padding).long()
 
-    def arguments(self) -> dict[str, Any]:
-        states: Any = self._states  # annotated as a `FloatTensor`, which no function returns
+    def arguments(self) -> dict[str, object]:
+        states = cast("torch.FloatTensor", self._states)
         return {"encoder_outputs": BaseModelOutput(states), "attention_mask": self._mask}
 
     def keep(self, rows: list[int]) -> None:
@@ -48,6 +48,6 @@ class Encoded:
         self._set([self._rows[row] for row in rows])
         self._cross.keep(rows, width - self._states.shape[1])
 
-    def join(self, other: "Encoded") -> None:
+    def join(self, other: "EncoderBatch") -> None:
         self._cross.fill([(len(side._rows), side._cross.states()) for side in (self, other)])
         self._set(self._rows + other._rows)
