@@ -20,6 +20,9 @@ def load(tmp_path_factory):
     return load
 
 
-@pytest.fixture(params=["smollm", "t5", "whisper", "llava"], scope="package")
+SLOW_MODELS = [pytest.param(name, marks=pytest.mark.slow) for name in ("smollm", "t5", "whisper")]
+
+
+@pytest.fixture(params=["llava", *SLOW_MODELS], scope="package")
 def model_name(request):
     return request.param

@@ -73,6 +73,7 @@ def test_from_type_draws_valid_prompts(kind, key, data):
     assert key in validate_prompt(data.draw(st.from_type(kind)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "smallest"),
     [
@@ -96,6 +97,7 @@ def test_a_failure_shrinks_to_its_cause():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Generating overly large repr")
 def test_they_reach_the_awkward_corners(pre):
     def reaches(strategy, condition):

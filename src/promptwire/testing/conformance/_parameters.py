@@ -32,7 +32,7 @@ def _two_words(reference: Reference) -> dict[int, float]:
     return {_word(reference, " very"): 50, _word(reference, " big"): 50}
 
 
-_GREEDY_CASES: dict[str, Callable[[Reference], dict[str, object]]] = {
+_GREEDY_CASES: dict[str, Callable[[Reference], dict[str, Any]]] = {
     "logit_bias": lambda ref: {"logit_bias": {_word(ref, " Paris"): -100, _word(ref, " big"): 8}},
     "bad_words": lambda ref: {"bad_words": ["Paris"]},
     "bad_words_of_two_tokens": lambda ref: {"bad_words": ["Paris."]},

@@ -30,7 +30,7 @@ class Reference:
         return list(self.tokenizer.encode(text, add_special_tokens=first))
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self.tokenizer.decode(ids, skip_special_tokens=True))
+        return str(self.tokenizer.decode(list(ids), skip_special_tokens=True))
 
     def embed(self, ids: Sequence[int]) -> torch.Tensor:
         rows: torch.Tensor = self.model.get_input_embeddings()(torch.tensor(ids))

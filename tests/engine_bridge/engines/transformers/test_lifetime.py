@@ -121,6 +121,7 @@ async def test_a_bridge_that_is_dropped_frees_its_thread_and_model():
     pytest.fail("the engine outlived its bridge")
 
 
+@pytest.mark.slow
 def test_a_process_exits_cleanly_in_the_middle_of_a_reply(folder):
     script = (
         "import sys\n"
