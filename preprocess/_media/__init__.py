@@ -1,6 +1,9 @@
-"""Images, audio and video: from what a caller has to the model's tokens and tensors.
+"""Turns a prompt's images, audio and video into the model's token ids and tensors.
 
-item -> decode (images, audio, video) -> identify -> process (cached) -> splice into the ids
+Each item is decoded (`decode/`), given a cache key (`cache/`), run through the model's processor,
+and put in place of its placeholder token (`expand/`). `MediaPipeline` is the entry point.
+
+`decode/` and `expand/` import pillow and torch, so they are imported only for a model with media.
 """
 
 from promptwire.preprocess._media.cache import MediaCacheStats

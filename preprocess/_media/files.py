@@ -1,4 +1,4 @@
-"""The bytes of an encoded item, from bytes, a path, a `data:` URL or the caller's fetcher."""
+"""Reads an encoded media file from bytes, a path, a `data:` URL or the caller's fetcher."""
 
 import base64
 import os
@@ -16,7 +16,7 @@ File: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 Fetcher: TypeAlias = Callable[[str], bytes]
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]{1,20})://", re.IGNORECASE)
-_BLANKS = b" \t\r\n"
+_WHITESPACE = b" \t\r\n"
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
@@ -26,6 +26,8 @@ def is_file(value: object) -> TypeGuard[File]:
 
 @dataclass(frozen=True)
 class FileReader:
+    """A reader of media files that enforces `limits.max_media_bytes`."""
+
     limits: Limits
     fetcher: Fetcher | None
 
@@ -47,7 +49,7 @@ class FileReader:
         shown = repr(os.fspath(file_path)[:200])
         try:
             status = os.stat(file_path)
-            # A pipe or a device may never end.
+            # Reading a pipe or a device might never finish.
             if stat.S_ISREG(status.st_mode):
                 self._check_size(status.st_size, path)
                 with open(file_path, "rb") as stream:
@@ -71,13 +73,13 @@ class FileReader:
             content = unquote_to_bytes(body)
             if not header.rstrip().lower().endswith(";base64"):
                 return content
-            content = content.translate(_URL_SAFE, _BLANKS).rstrip(b"=")
+            content = content.translate(_URL_SAFE, _WHITESPACE).rstrip(b"=")
             return base64.b64decode(content + b"=" * (-len(content) % 4), validate=True)
         except ValueError as error:
             raise InputError(f"{path} is a data: URL with bad content: {error}") from error
 
     def _fetch(self, url: str, scheme: str, path: str) -> bytes:
-        # The URL is not quoted, since it may hold a password or a signature.
+        # Errors leave the URL out, since it may hold a password or a signature.
         if self.fetcher is None or scheme == "file":
             advice = "its path" if scheme == "file" else "its bytes, or a fetcher= that gets them"
             raise InputError(f"{path} is a URL ({scheme}), and no URL is fetched; pass {advice}")

@@ -1,4 +1,4 @@
-"""Loads a model's `AutoProcessor`, without its video side where that needs a missing library."""
+"""Loads a model's `AutoProcessor`, without its video processor if torchvision is missing."""
 
 import inspect
 import os
@@ -8,10 +8,15 @@ from promptwire.inputs import InputError, UnsupportedError
 from promptwire.preprocess._model import ModelInfo
 
 
-def load_processor(model: ModelInfo, source: str | os.PathLike[str] | None) -> Any:
-    """The processor of `source`, or else the model's own. `None` if there is only a tokenizer."""
+def load_processor(model: ModelInfo, source: object) -> object:
+    """Load a processor, or return `None` if the model has only a tokenizer.
+
+    `source` is a hub name, a folder, `None` for the model's own, or a processor to use as it is.
+    """
     from transformers import AutoProcessor, ProcessorMixin
 
+    if source is not None and not isinstance(source, str | os.PathLike):
+        return source
     name = model.name if source is None else os.path.expanduser(source)
     if not name:
         raise InputError("this model was not loaded from a name or folder; pass processor=")
@@ -31,16 +36,16 @@ def load_processor(model: ModelInfo, source: str | os.PathLike[str] | None) -> A
     return processor if isinstance(processor, ProcessorMixin) else None
 
 
-def _without_video(name: str, model: ModelInfo, hub: dict[str, Any]) -> Any:
-    """transformers' video processors all need torchvision, which its image processors do not."""
+def _without_video(name: str, model: ModelInfo, hub: dict[str, Any]) -> object:
+    """The processor with `None` as its video processor, the one part that needs torchvision."""
     import transformers as hf
     from transformers.utils.import_utils import is_torchvision_available
 
     settings, _ = hf.ProcessorMixin.get_processor_dict(name, **hub)
     named = settings.get("processor_class")
-    base: Any = getattr(hf, named) if named else hf.PROCESSOR_MAPPING[type(model.config)]
+    base = getattr(hf, named) if named else hf.PROCESSOR_MAPPING[type(model.config)]
     if is_torchvision_available() or "video_processor" not in base.get_attributes():
-        raise LookupError("the video side is not the cause")
+        raise LookupError("the video processor is not the cause")
 
     loaders: dict[str, Any] = {
         "tokenizer": hf.AutoTokenizer,
@@ -53,7 +58,7 @@ def _without_video(name: str, model: ModelInfo, hub: dict[str, Any]) -> Any:
         for part in base.get_attributes()
     }
 
-    def check_part(self: Any, part: str, value: object) -> object:
+    def check_part(self: object, part: str, value: object) -> object:
         return None if value is None else base.check_argument_for_proper_class(self, part, value)
 
     lenient = type(base.__name__, (base,), {"check_argument_for_proper_class": check_part})

@@ -1,36 +1,36 @@
-"""`mm_processor_kwargs`: a processor only logs an option that it does not know, so we refuse it."""
+"""Checks `mm_processor_kwargs`. A processor only logs an unknown option, so we refuse it."""
 
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import cast
 
 from promptwire.inputs import InputError
 from promptwire.inputs._values import check_keys, check_mapping, join_path
+
+Options = Mapping[str, object]
 
 GROUPS = {"image": "images_kwargs", "audio": "audio_kwargs", "video": "videos_kwargs"}
 SAMPLING_OPTIONS = ("num_frames", "fps")
 
 # These would describe the items wrongly, cut them short, or change the form of the result.
-_RESERVED = frozenset(
-    {
-        "data_format",
-        "device",
-        "input_data_format",
-        "max_length",
-        "padding",
-        "raw_speech",
-        "return_metadata",
-        "return_tensors",
-        "truncation",
-        "video_metadata",
-    }
-)
+_RESERVED = {
+    "data_format",
+    "device",
+    "input_data_format",
+    "max_length",
+    "padding",
+    "raw_speech",
+    "return_metadata",
+    "return_tensors",
+    "truncation",
+    "video_metadata",
+}
 _NOT_OPTIONS = frozenset({"self", "args", "kwargs", "text", "images", "videos", "audio"})
 
 
-def known_options(processor: Any, parts: Mapping[str, Any]) -> dict[str, frozenset[str]]:
-    """The names that each group of options takes. The flat ones are under the empty name."""
-    declared = getattr(processor.valid_processor_kwargs, "__annotations__", {})
+def known_options(processor: object, parts: Mapping[str, object]) -> dict[str, frozenset[str]]:
+    """The option names of each group, such as `images_kwargs`. Top-level ones are under `""`."""
+    declared = getattr(getattr(processor, "valid_processor_kwargs", None), "__annotations__", {})
     known: dict[str, frozenset[str]] = {}
     for modality, part in parts.items():
         sources = (declared.get(GROUPS[modality]), getattr(part, "valid_kwargs", None))
@@ -43,25 +43,23 @@ def known_options(processor: Any, parts: Mapping[str, Any]) -> dict[str, frozens
 
 
 def check_options(
-    options: Mapping[str, Any], known: Mapping[str, frozenset[str]], path: str, group: str = ""
+    options: Options, known: Mapping[str, frozenset[str]], path: str, group: str = ""
 ) -> None:
     for key, value in options.items():
+        where = join_path(path, key)
         if key in _RESERVED:
-            raise InputError(f"{join_path(path, key)} cannot be set: promptwire chooses it")
+            raise InputError(f"{where} cannot be set: promptwire chooses it")
         check_keys([key], known[group] - _RESERVED, path, noun="option")
         if key in known:
-            check_options(
-                check_mapping(value, join_path(path, key)), known, join_path(path, key), key
-            )
+            check_options(check_mapping(value, where), known, where, key)
 
 
-def options_for(modality: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The flat options and the modality's own group, as one dict."""
+def options_for(modality: str, options: Options) -> dict[str, object]:
+    """The top-level options and the modality's own group, as one dict."""
     flat = {key: value for key, value in options.items() if key not in GROUPS.values()}
-    return flat | dict(options.get(GROUPS[modality], {}))
+    return flat | dict(cast(Options, options.get(GROUPS[modality], {})))
 
 
-def _parameters(callable_object: Any) -> frozenset[str]:
-    if callable_object is None:
-        return frozenset()
-    return frozenset(inspect.signature(callable_object.__call__).parameters) - _NOT_OPTIONS
+def _parameters(part: object) -> frozenset[str]:
+    names = inspect.signature(part.__call__).parameters if callable(part) else ()
+    return frozenset(names) - _NOT_OPTIONS

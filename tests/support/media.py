@@ -31,6 +31,18 @@ def noise_image(size=(64, 48), seed=0):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), "u1"))
 
 
+def tone(rate, seconds=0.1):
+    """A 440 Hz sine wave as float32 samples."""
+    import numpy as np
+
+    return (0.5 * np.sin(2 * np.pi * 440 * np.arange(round(rate * seconds)) / rate)).astype("f4")
+
+
+def clip(item, text=""):
+    """A prompt with audio."""
+    return {"prompt": text, "multi_modal_data": {"audio": item}}
+
+
 def spoken_samples():
     """The spoken sentence as Whisper takes it: mono float32 at 16 kHz."""
     import soundfile

@@ -10,6 +10,7 @@ from promptwire.inputs._checks.prompts import checked_prompt
 from promptwire.preprocess import pipeline_of
 from promptwire.preprocess._prepare import Pipeline
 from support import tiny_media
+from support.media import noise_image
 from support.models import SMOLVLM, WHISPER
 
 IMAGE_SPELLINGS = {
@@ -19,6 +20,10 @@ IMAGE_SPELLINGS = {
     "qwen2_vl": tiny_media.QWEN_IMAGE,
     "gemma3": tiny_media.GEMMA_IMAGE,
 }
+IMAGES = [noise_image((64, 48), 1), noise_image((30, 200), 2), noise_image((300, 280), 3)]
+TINY = ["llava", "llava_next", "qwen2_vl", "gemma3"]
+# Options for SmolVLM, which is slow at its default size: still several tiles, but few and small.
+SMALL_TILES = {"size": {"longest_edge": 192}, "max_image_size": {"longest_edge": 64}}
 
 
 @functools.cache
@@ -69,6 +74,22 @@ def image_prompt(*images, text="Look.", spelling="<image>", **keys):
         "prompt": spelling * len(images) + text,
         "multi_modal_data": {"image": list(images)},
     } | keys
+
+
+def processed_by_reference(name, prompt):
+    return reference(name)(
+        text=[prompt["prompt"]],
+        images=prompt["multi_modal_data"]["image"],
+        return_tensors="pt",
+        **prompt.get("mm_processor_kwargs", {}),
+    )
+
+
+def interleaved(name, images, pieces):
+    """A prompt with the family's image placeholder between each two pieces of text."""
+    text = pieces[0] + "".join(IMAGE_SPELLINGS[name] + piece for piece in pieces[1:])
+    options = SMALL_TILES if name == "smolvlm" else {}
+    return {"prompt": text, "multi_modal_data": {"image": images}, "mm_processor_kwargs": options}
 
 
 def assert_equals_processor(inputs, expected):

@@ -1,4 +1,4 @@
-"""Models with a video side of their own. transformers' video processors need torchvision."""
+"""Models with a video processor of their own. transformers' video processors need torchvision."""
 
 import copy
 import importlib.util
@@ -71,7 +71,7 @@ def test_videos_beside_an_image_equal_the_processors_and_are_cached_one_by_one(q
         pre.preprocess({"prompt": text, "multi_modal_data": data | {"video": LONG}})
 
 
-def test_a_video_keeps_its_frames_places_and_is_sampled_only_once(qwen, tmp_path):
+def test_a_video_keeps_its_frame_indices_and_is_sampled_only_once(qwen, tmp_path):
     pre = fresh("qwen2_vl", processor=qwen)
     path = write_video(tmp_path / "a.mkv", [noise_image((84, 56), i) for i in range(12)], 6, "ffv1")
     prompt = {"prompt": QWEN_VIDEO, "mm_processor_kwargs": {"fps": 2}}

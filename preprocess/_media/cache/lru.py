@@ -1,4 +1,4 @@
-"""A least-recently-used cache that is bounded in bytes."""
+"""A least-recently-used cache with a size limit in bytes."""
 
 import threading
 from collections import OrderedDict
@@ -12,10 +12,17 @@ _Value = TypeVar("_Value")
 
 @dataclass(frozen=True, kw_only=True)
 class MediaCacheStats:
-    """The state of a preprocessor's cache of media items."""
+    """A snapshot of a preprocessor's media cache.
+
+    Attributes:
+        hits: How many items of prompts were served from the cache.
+        misses: How many items of prompts had to be processed.
+        items: How many items the cache holds.
+        bytes: The memory that those items take.
+        max_bytes: The cache's size limit, which `media_cache_bytes` sets.
+    """
 
     hits: int
-    """Items of prompts that needed no processing."""
     misses: int
     items: int
     bytes: int
@@ -23,7 +30,7 @@ class MediaCacheStats:
 
 
 class ByteCache(Generic[_Value]):
-    """Thread-safe. Its values must never be changed."""
+    """A thread-safe LRU cache. Threads share its values, so they must never be changed."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
@@ -39,8 +46,13 @@ class ByteCache(Generic[_Value]):
             self._entries.move_to_end(key)
             return self._entries[key][0]
 
-    def put(self, key: str, value: _Value, size: int) -> None:
-        """Keep a value, unless it is larger than the whole cache."""
+    def put(self, key: str, value: _Value, size: int, *, tentative: bool = False) -> None:
+        """Store a value, unless it is larger than the whole cache.
+
+        A tentative value is removed again if the enclosing `rollback_on_error` block raises.
+        """
+        if tentative and (keys := getattr(self._thread, "keys", None)) is not None:
+            keys.append(key)
         if size > self._max_bytes:
             return
         with self._lock:
@@ -48,11 +60,11 @@ class ByteCache(Generic[_Value]):
             self._entries[key] = value, size
             self._bytes += size
             while self._bytes > self._max_bytes:
-                self._bytes -= self._entries.popitem(last=False)[1][1]
+                self._remove(next(iter(self._entries)))
 
     @contextmanager
     def rollback_on_error(self) -> Iterator[None]:
-        """If the block raises, remove the entries that this thread marked as tentative in it."""
+        """If the block raises, remove the entries that this thread stored as tentative in it."""
         keys: list[str] = []
         outer, self._thread.keys = getattr(self._thread, "keys", None), keys
         try:
@@ -66,10 +78,6 @@ class ByteCache(Generic[_Value]):
             self._thread.keys = outer
         if outer is not None:
             outer += keys
-
-    def mark_tentative(self, key: str) -> None:
-        if (keys := getattr(self._thread, "keys", None)) is not None:
-            keys.append(key)
 
     def count(self, *, hit: bool) -> None:
         with self._lock:

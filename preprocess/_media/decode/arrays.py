@@ -1,4 +1,4 @@
-"""NumPy's view of the arrays and tensors that callers give."""
+"""Converts a caller's array or tensor to a NumPy array."""
 
 import numpy as np
 

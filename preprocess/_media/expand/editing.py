@@ -1,7 +1,8 @@
-"""Cuts and joins multimodal inputs. The arguments are never changed."""
+"""Truncates and joins multimodal inputs. The arguments are never changed."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from itertools import compress
+from typing import TypeVar
 
 import torch
 
@@ -13,9 +14,11 @@ from promptwire.inputs import (
     TokenInputs,
     unexpanded_ids_of,
 )
-from promptwire.preprocess._media.expansion import Expander
-from promptwire.preprocess._media.items import Item
+from promptwire.preprocess._media.expand.expander import Expander
+from promptwire.preprocess._media.expand.items import Item
 from promptwire.preprocess._media.processor import is_token_types
+
+_Value = TypeVar("_Value")
 
 
 def ordered_ranges(inputs: MultiModalInputs) -> list[PlaceholderRange]:
@@ -25,7 +28,7 @@ def ordered_ranges(inputs: MultiModalInputs) -> list[PlaceholderRange]:
 def truncate(
     expander: Expander, inputs: MultiModalInputs, keep: Sequence[range]
 ) -> MultiModalInputs:
-    """The inputs with only these expanded positions, which must hold every item whole."""
+    """The inputs with only the positions in `keep`, which must include all of every item."""
     ids, unexpanded = inputs["prompt_token_ids"], inputs["unexpanded_token_ids"]
     positions = [position for span in keep for position in span]
     moved = {old: new for new, old in enumerate(positions)}
@@ -47,9 +50,7 @@ def truncate(
 
     cut = inputs.copy()
     cut["prompt_token_ids"] = [ids[position] for position in positions]
-    cut["unexpanded_token_ids"] = [
-        token for token, stays in zip(unexpanded, kept, strict=True) if stays
-    ]
+    cut["unexpanded_token_ids"] = list(compress(unexpanded, kept))
     cut["mm_placeholders"] = {
         modality: [PlaceholderRange(moved[offset], length) for offset, length in spans]
         for modality, spans in inputs["mm_placeholders"].items()
@@ -68,7 +69,7 @@ def join(
     second: TokenInputs | MultiModalInputs,
     with_tensors: bool,
 ) -> MultiModalInputs:
-    """`second` after `first`. At least one of them has media."""
+    """The inputs of `first` followed by `second`. At least one of them must have media."""
     if first["type"] == "token":
         # While a session had no media, the model may have sampled a placeholder.
         expander.check_counts(first["prompt_token_ids"], {}, "the session")
@@ -85,9 +86,9 @@ def join(
         }
         if first["type"] == "multimodal":
             _check_compatible(expander, first, second)
-            joined["mm_data"] = _chained(first["mm_data"], second["mm_data"])
-            joined["mm_hashes"] = _chained(first["mm_hashes"], second["mm_hashes"])
-            shifted = _chained(first["mm_placeholders"], shifted)
+            joined["mm_data"] = _concatenate(first["mm_data"], second["mm_data"])
+            joined["mm_hashes"] = _concatenate(first["mm_hashes"], second["mm_hashes"])
+            shifted = _concatenate(first["mm_placeholders"], shifted)
             tensors = None
         joined["mm_placeholders"] = shifted
 
@@ -98,23 +99,22 @@ def join(
             for name, value in tensors.items()
         }
     elif with_tensors:
-        joined["mm_kwargs"] = _tensors(expander, joined)
+        joined["mm_kwargs"] = _rebuild_tensors(expander, joined)
     return joined
 
 
-def _chained(
-    first: Mapping[str, list[Any]], second: Mapping[str, list[Any]]
-) -> dict[str, list[Any]]:
+def _concatenate(
+    first: Mapping[str, list[_Value]], second: Mapping[str, list[_Value]]
+) -> dict[str, list[_Value]]:
     return {name: first.get(name, []) + second.get(name, []) for name in {**first, **second}}
 
 
 def _check_compatible(
     expander: Expander, first: MultiModalInputs, second: MultiModalInputs
 ) -> None:
-    old, new = (
-        expander.scope(None, side.get("mm_processor_kwargs"), "") for side in (first, second)
-    )
-    if old.name != new.name:
+    old = expander.scope(None, first.get("mm_processor_kwargs"), "")
+    new = expander.scope(None, second.get("mm_processor_kwargs"), "")
+    if old.options_text != new.options_text:
         raise InputError(
             f"the prompt's mm_processor_kwargs are {new.options_text}, but the session's are "
             f"{old.options_text}; they are fixed by its first turn with media"
@@ -127,14 +127,14 @@ def _check_compatible(
         )
 
 
-def _tensors(expander: Expander, inputs: MultiModalInputs) -> dict[str, Any]:
+def _rebuild_tensors(expander: Expander, inputs: MultiModalInputs) -> dict[str, object]:
     scope = expander.scope(inputs.get("cache_salt"), inputs.get("mm_processor_kwargs"), "")
     items = {
         modality: [
-            Item(modality, media, key, f"the session's {modality} {i}")
-            for i, (media, key) in enumerate(zip(some, inputs["mm_hashes"][modality], strict=True))
+            Item(modality, media, key, scope, f"the session's {modality} {i}")
+            for i, (media, key) in enumerate(zip(group, inputs["mm_hashes"][modality], strict=True))
         ]
-        for modality, some in inputs["mm_data"].items()
+        for modality, group in inputs["mm_data"].items()
     }
-    processed = expander.process(items, scope, with_tensors=True, counts=False)
-    return expander.tensors(inputs, items, processed, scope, "")
+    processed = expander.process(items, with_tensors=True, in_stats=False)
+    return expander.tensors(inputs, items, processed, "")

@@ -1,4 +1,4 @@
-"""Any image to upright 8-bit RGB with no metadata."""
+"""Decodes an image to upright 8-bit RGB without metadata."""
 
 import io
 from dataclasses import dataclass
@@ -9,12 +9,13 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from promptwire.inputs import InputError
 from promptwire.inputs._system import Array, Tensor, is_array, is_tensor
 from promptwire.inputs._values import check_image_size, describe
-from promptwire.preprocess._media.arrays import as_array
+from promptwire.preprocess._media.decode.arrays import as_array
 from promptwire.preprocess._media.files import File, FileReader, is_file
 
-# Pillow knows more, but it opens some of them (EPS) by running another program.
+# Pillow reads more formats, but it opens some of them (EPS) by running another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
 
+# For each EXIF orientation, the operation that turns the image upright.
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -25,20 +26,22 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 
-# Where a shape can be read both ways, the first reading here that fits it counts.
-_ARRAY_CHANNELS = ((2, (1, 3, 4)), (0, (1, 3, 4)), (2, (2,)))
-_TENSOR_CHANNELS = ((0, (3,)), (2, (3,)), (0, (1, 4)), (2, (1, 2, 4)))
+# Each layout is (channel axis, channel counts). The first that fits a shape is used.
+_ARRAY_LAYOUTS = ((2, (1, 3, 4)), (0, (1, 3, 4)), (2, (2,)))
+_TENSOR_LAYOUTS = ((0, (3,)), (2, (3,)), (0, (1, 4)), (2, (1, 2, 4)))
 
 
 @dataclass(frozen=True)
 class ImageDecoder:
+    """A decoder of images, which fills transparent areas with the `background` colour."""
+
     files: FileReader
     background: tuple[int, int, int]
 
     def decode(self, item: object, path: str) -> Image.Image:
-        """The item's pixels. An image that needs no change is given back itself."""
+        """The item as an RGB image. An image that needs no change is returned without a copy."""
         if is_array(item) or is_tensor(item):
-            return self._flatten(self._from_array(item, path), path)
+            return self._to_rgb(self._from_array(item, path), path)
         if not is_file(item) and not isinstance(item, Image.Image):
             raise InputError(
                 f"{path} must be a PIL image, a path, bytes, a data: URL, an array or a tensor, "
@@ -48,9 +51,9 @@ class ImageDecoder:
             image = item if isinstance(item, Image.Image) else self._open(item, path)
             check_image_size(image.size, path, self.files.limits)
             image.load()
-            turn = _turn(image)
-            flat = self._flatten(image, path)
-            return flat if turn is None else flat.transpose(turn)
+            rotation = _exif_rotation(image)
+            rgb = self._to_rgb(image, path)
+            return rgb if rotation is None else rgb.transpose(rotation)
         except InputError:
             raise
         except UnidentifiedImageError as error:
@@ -73,8 +76,8 @@ class ImageDecoder:
 
     def _from_array(self, item: Array | Tensor, path: str) -> Image.Image:
         shape = tuple(item.shape)
-        readings = _TENSOR_CHANNELS if is_tensor(item) else _ARRAY_CHANNELS
-        axes = [axis for axis, counts in readings if len(shape) == 3 and shape[axis] in counts]
+        layouts = _TENSOR_LAYOUTS if is_tensor(item) else _ARRAY_LAYOUTS
+        axes = [axis for axis, counts in layouts if len(shape) == 3 and shape[axis] in counts]
         if len(shape) != 2 and not axes:
             raise InputError(
                 f"{path} has shape {shape}, but an image is (height, width), or has 1, 3 or 4 "
@@ -88,34 +91,34 @@ class ImageDecoder:
             pixels = pixels[:, :, 0] if pixels.shape[2] == 1 else pixels
         return Image.fromarray(np.ascontiguousarray(_eight_bits(pixels, path)))
 
-    def _flatten(self, image: Image.Image, path: str) -> Image.Image:
+    def _to_rgb(self, image: Image.Image, path: str) -> Image.Image:
         if type(image) is Image.Image and image.mode == "RGB" and not image.info:
             return image
         if image.mode.startswith(("I", "F")):
-            image = _from_deep_grey(image, path)
+            image = _grey_to_eight_bits(image, path)
         elif image.mode == "La":
             image = image.convert("LA")
         if image.has_transparency_data:
             canvas = Image.new("RGBA", image.size, self.background)
             image = Image.alpha_composite(canvas, image.convert("RGBA"))
-        flat = image.convert("RGB")
-        flat.info = {}
-        return flat
+        rgb = image.convert("RGB")
+        rgb.info = {}
+        return rgb
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
+def _exif_rotation(image: Image.Image) -> Image.Transpose | None:
     if type(image) is Image.Image and not image.info:
         return None
     try:
         return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:
-        # Junk metadata is no reason to refuse good pixels.
+        # Invalid metadata is no reason to refuse good pixels.
         return None
 
 
-def _from_deep_grey(image: Image.Image, path: str) -> Image.Image:
+def _grey_to_eight_bits(image: Image.Image, path: str) -> Image.Image:
     values = np.asarray(image)
-    # Mode I does not say its depth. Pillow reads some 16-bit files into it.
+    # Mode I does not state its bit depth. Pillow reads some 16-bit files into it.
     if image.mode == "I" and values.min() >= 0 and 255 < values.max() < 2**16:
         values = values.astype(np.uint16)
     grey = Image.fromarray(_eight_bits(values, path))

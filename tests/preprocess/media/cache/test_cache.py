@@ -14,7 +14,7 @@ from PIL import Image, PngImagePlugin
 from promptwire import ContextLengthError, InputError
 from promptwire.inputs._checks.prompts import checked_prompt
 from promptwire.preprocess import pipeline_of
-from promptwire.preprocess._media import cores
+from promptwire.preprocess._media.expand import items
 from promptwire.preprocess._media.processor import ItemProcessor
 from promptwire.preprocess._prepare.context import Context, extend
 from support.media import noise_image
@@ -57,9 +57,9 @@ def test_the_same_bytes_in_another_shape_or_palette_have_another_hash():
 def test_one_changed_value_anywhere_gives_another_hash():
     pre, pixels = fresh(), np.array(noise_image((300, 200)))
     first = key(pixels, pre)
-    for place in ((0, 0, 0), (101, 1, 1), (199, 299, 2)):
+    for index in ((0, 0, 0), (101, 1, 1), (199, 299, 2)):
         changed = pixels.copy()
-        changed[place] ^= 1
+        changed[index] ^= 1
         assert key(changed, pre) == key(changed, fresh()) != first
         assert key(pixels, pre) == first
 
@@ -198,7 +198,7 @@ def test_no_more_items_are_processed_at_once_than_there_are_cores(monkeypatch):
         running.remove(threading.get_ident())
         return process(*arguments)
 
-    monkeypatch.setattr(cores, "_cores_of", lambda process: two)
+    monkeypatch.setattr(items, "_cpu_slots", lambda process: two)
     monkeypatch.setattr(ItemProcessor, "process", counting)
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda seed: key(noise_image((20, 20), seed), pre), range(6)))
@@ -238,8 +238,8 @@ def test_one_uuid_in_one_prompt_must_name_one_item():
     for _ in ("new", "cached"):
         with pytest.raises(InputError, match=r"\[0\] and .*\[1\] have one uuid, but they differ"):
             pre.preprocess(image_prompt(A, B, **named))
-        for twins in ((None, A), (A, np.array(A))):
-            assert pre.preprocess(image_prompt(*twins, **named))["mm_data"]["image"] == [A, A]
+        for pair in ((None, A), (A, np.array(A))):
+            assert pre.preprocess(image_prompt(*pair, **named))["mm_data"]["image"] == [A, A]
 
 
 @pytest.mark.parametrize("first_call", [without_pixels, lambda pre, prompt: pre.preprocess(prompt)])

@@ -26,7 +26,7 @@ def video_prompt(item, **options):
 
 
 def shown(item, pre=None, **options):
-    """The frames that a model with no video side is given."""
+    """The frames that a model with no video processor is given."""
     return (pre or family("llava")).preprocess(video_prompt(item, **options))["mm_data"]["image"]
 
 
@@ -39,7 +39,7 @@ def indices_of(frames):
     return [round(np.mean(frame) / 4) for frame in frames]
 
 
-def test_a_model_with_no_video_side_gets_the_frames_as_images(llava):
+def test_a_model_with_no_video_processor_gets_the_frames_as_images(llava):
     inputs = llava.preprocess(video_prompt(FRAMES))
     as_images = image_prompt(*FRAMES)
     expected = reference("llava")(text=as_images["prompt"], images=FRAMES, return_tensors="pt")
@@ -139,7 +139,7 @@ def test_a_video_with_a_uuid_is_served_again_without_its_data():
     ],
 )
 def test_a_file_past_a_limit_is_refused_before_decoding(tmp_path, monkeypatch, limits, message):
-    monkeypatch.setattr("promptwire.preprocess._media.video_files.VideoFile.frames", None)
+    monkeypatch.setattr("promptwire.preprocess._media.decode.video_files.VideoFile.frames", None)
     with pytest.raises(InputError, match=f"{ITEM}.*{message}"):
         shown(write_video(tmp_path / "a.mp4", FRAMES), fresh(limits=Limits(**limits)))
 

@@ -1,4 +1,4 @@
-"""Chosen frames of a video file, through PyAV, without decoding the rest."""
+"""Reads chosen frames of a video file with PyAV, without decoding the whole file."""
 
 import io
 from bisect import bisect_right
@@ -22,20 +22,20 @@ _MICROSECONDS = 1_000_000
 
 
 class VideoFile:
-    """An open file's first video stream. Counting its frames decodes none of them."""
+    """The first video stream of an open file. Its frames are counted without decoding them."""
 
     def __init__(self, container: "InputContainer", path: str, limits: Limits) -> None:
         if not container.streams.video or not container.streams.video[0].codec_context:
             raise InputError(f"{path} has no video stream that can be decoded")
-        self._container, self._place = container, path
+        self._container, self._path = container, path
         self._stream = stream = container.streams.video[0]
         self.size = stream.codec_context.width, stream.codec_context.height
         check_image_size(self.size, path, limits)
-        stream.codec_context.options = {"max_pixels": str(_padded_pixels(limits))}
+        stream.codec_context.options = _pixel_option(limits)
 
         self._times: list[int] = []
-        self._key_times: list[int] = []
-        self._index()
+        self._keyframe_times: list[int] = []
+        self._read_timestamps()
         self._times.sort()
         self.count = len(self._times)
         if not self.count:
@@ -50,20 +50,20 @@ class VideoFile:
             )
 
     def frames(self, indices: Sequence[int]) -> Iterator[Array]:
-        """Upright RGB frames, for indices that do not fall."""
+        """Upright RGB frames, for indices in ascending order."""
         decoded: Iterator[VideoFrame] = iter(())
         frame: VideoFrame | None = None
         for index in indices:
             time = self._times[index]
-            if frame is None or self._key_before(time) > (frame.pts or 0):
+            if frame is None or self._keyframe_before(time) > (frame.pts or 0):
                 frame, decoded = self._seek(time)
             while frame is not None and (frame.pts or 0) < time:
                 frame = next(decoded, None)
             if frame is None:
-                raise InputError(f"{self._place} is damaged or cut short at frame {index}")
+                raise InputError(f"{self._path} is damaged or cut short at frame {index}")
             yield np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
 
-    def _index(self) -> None:
+    def _read_timestamps(self) -> None:
         container, end = self._container, 0.0
         for packet in container.demux():
             time = packet.dts if packet.pts is None else packet.pts
@@ -73,22 +73,22 @@ class VideoFile:
             if packet.stream.index != self._stream.index:
                 continue
             if packet.is_corrupt:
-                raise InputError(f"{self._place} is damaged or cut short")
+                raise InputError(f"{self._path} is damaged or cut short")
             if not packet.is_discard:
                 self._times.append(time)
                 if packet.is_keyframe:
-                    self._key_times.append(time)
+                    self._keyframe_times.append(time)
         stated = (container.duration or 0) / _MICROSECONDS
-        # Headers round, and the last frame may have no duration of its own.
+        # The header's duration is rounded, and the last frame may have no duration of its own.
         if end < 0.9 * stated - 2 / float(self._stream.average_rate or 1):
             raise InputError(
-                f"{self._place} is cut short: it ends after {end:g} of its {stated:g} seconds"
+                f"{self._path} is cut short: it ends after {end:g} of its {stated:g} seconds"
             )
 
     def _seek(self, time: int) -> "tuple[VideoFrame | None, Iterator[VideoFrame]]":
-        """A frame at or before the time, and the ones after it."""
-        # A container with no index may land past the time. It is then read from its start.
-        for target in (self._key_before(time), self._times[0] - 2**31):
+        """A frame at or before the time, and an iterator over the frames after it."""
+        # Seeking may overshoot in a container with no index, which is then read from its start.
+        for target in (self._keyframe_before(time), self._times[0] - 2**31):
             self._container.seek(target, stream=self._stream)
             decoded = self._container.decode(self._stream)
             frame = next(decoded, None)
@@ -96,20 +96,16 @@ class VideoFile:
                 break
         return frame, decoded
 
-    def _key_before(self, time: int) -> int:
-        position = bisect_right(self._key_times, time)
-        return self._key_times[position - 1] if position else self._times[0]
+    def _keyframe_before(self, time: int) -> int:
+        position = bisect_right(self._keyframe_times, time)
+        return self._keyframe_times[position - 1] if position else self._times[0]
 
 
 @contextmanager
 def open_video(content: bytes, path: str, limits: Limits) -> Iterator[VideoFile]:
     with needs_extra("video", "Reading a video file"):
         import av
-    options = {
-        "format_whitelist": _FORMATS,
-        "protocol_whitelist": "none",
-        "max_pixels": str(_padded_pixels(limits)),
-    }
+    options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none", **_pixel_option(limits)}
     try:
         with av.open(io.BytesIO(content), "r", options=options, metadata_errors="ignore") as file:
             yield VideoFile(file, path, limits)
@@ -117,6 +113,6 @@ def open_video(content: bytes, path: str, limits: Limits) -> Iterator[VideoFile]
         raise InputError(f"{path} cannot be decoded as a video: {error.strerror}") from error
 
 
-def _padded_pixels(limits: Limits) -> int:
-    """A bound for the decoder itself, since frames can be larger than the header says."""
-    return min(2 * int(limits.max_image_pixels) + 2**16, 2**31 - 1)
+def _pixel_option(limits: Limits) -> dict[str, str]:
+    """FFmpeg's own limit, for frames larger than the header says. It leaves room for padding."""
+    return {"max_pixels": str(min(2 * int(limits.max_image_pixels) + 2**16, 2**31 - 1))}

@@ -1,27 +1,28 @@
-"""Puts each item's ids in its placeholder's place, as tokenizing the expanded text would.
+"""Replaces each placeholder by its item's ids, as tokenizing the expanded text would.
 
 An expansion may start or end with plain text, which merges with the text beside it, and a
-processor may replace a placeholder's neighbours too. Either way the item's range takes in the
-ids that changed. So the ids between two ranges are always a slice of the unexpanded ids between
-the two placeholders, less at most `_REACH` at each end.
+processor may replace a placeholder's neighbours too. In both cases the item's range grows to
+include the ids that changed. So the ids between two ranges are always a slice of the unexpanded
+ids between the two placeholders, with at most `_MAX_LOST` ids missing at each end.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import takewhile
 
 from promptwire.inputs import PlaceholderRange
+from promptwire.inputs._system import common_prefix_length
 from promptwire.preprocess._media.processor import ItemProcessor
-from promptwire.preprocess._tokenize import TextTokenizer
 
+# How many ids beside an expansion are tokenized again with it.
 _WINDOW = 8
-_REACH = _WINDOW + 1
+_MAX_LOST = _WINDOW + 1
 
 
-@dataclass(frozen=True)
 class Splicer:
-    processor: ItemProcessor
-    tokenizer: TextTokenizer
+    """The conversions between unexpanded and expanded ids, for one model."""
+
+    def __init__(self, processor: ItemProcessor) -> None:
+        self.processor, self.tokenizer = processor, processor.tokenizer
 
     def find(self, ids: Sequence[int]) -> list[tuple[int, str]]:
         """The position and modality of each placeholder."""
@@ -29,7 +30,7 @@ class Splicer:
         return [(i, modalities[token]) for i, token in enumerate(ids) if token in modalities]
 
     def core(self, item_ids: Sequence[int]) -> slice:
-        """The part of an expansion that no neighbour changes: from control id to control id."""
+        """The span from an expansion's first control id to its last, which merges with no text."""
         plain = self._plain_length
         return slice(plain(item_ids), len(item_ids) - plain(item_ids[::-1]))
 
@@ -37,20 +38,25 @@ class Splicer:
         self, ids: list[int], found: Sequence[tuple[int, str]], expansions: Sequence[Sequence[int]]
     ) -> tuple[list[int], list[PlaceholderRange]]:
         """The expanded ids, and the range of each placeholder that was `found`."""
-        gaps = _gaps(ids, [PlaceholderRange(position, 1) for position, _ in found])
+        slots = [PlaceholderRange(position, 1) for position, _ in found]
+        gaps = [ids[span.start : span.stop] for span in _between(slots, len(ids))]
         pieces: list[list[int]] = []
         tail: list[int] = []
         for i, ((_, modality), expansion) in enumerate(zip(found, expansions, strict=True)):
             before, after = gaps[i], gaps[i + 1]
-            if before and after and self.processor.drops_wrapper(modality, before[-1], after[0]):
+            if (
+                before
+                and after
+                and self.processor.replaces_neighbours(modality, before[-1], after[0])
+            ):
                 del before[-1], after[0]
             core = self.core(expansion)
-            tail, gaps[i], head = self._seam(tail, before, list(expansion[: core.start]))
+            tail, gaps[i], head = self._merge_gap(tail, before, list(expansion[: core.start]))
             if pieces:
                 pieces[-1] += tail
             pieces.append(head + list(expansion[core]))
             tail = list(expansion[core.stop :])
-        tail, gaps[-1], _ = self._seam(tail, gaps[-1], [])
+        tail, gaps[-1], _ = self._merge_gap(tail, gaps[-1], [])
         pieces[-1] += tail
 
         expanded, ranges = gaps[0], []
@@ -73,8 +79,8 @@ class Splicer:
         pairs = zip(_between(ranges, len(expanded)), _between(slots, len(unexpanded)), strict=True)
         for i, (ours, theirs) in enumerate(pairs):
             text, lost = expanded[ours.start : ours.stop], len(theirs) - len(ours)
-            at_start = _REACH if i > 0 else 0
-            at_end = _REACH if i < len(ranges) else 0
+            at_start = _MAX_LOST if i > 0 else 0
+            at_end = _MAX_LOST if i < len(ranges) else 0
             starts = range(max(lost - at_end, 0), min(lost, at_start) + 1)
             for start in (theirs.start + skipped for skipped in starts):
                 if unexpanded[start : start + len(text)] == text:
@@ -84,19 +90,19 @@ class Splicer:
                 return None
         return stretches
 
-    def _seam(
+    def _merge_gap(
         self, tail: list[int], gap: list[int], head: list[int]
     ) -> tuple[list[int], list[int], list[int]]:
-        """One item's last text, the ids between, and the next item's first text, once merged."""
+        """Merge the ids between two items with the text that ends one and starts the next."""
         if tail and gap:
             window = self._window(gap[:_WINDOW], 1)
             merged = self._merge(tail, window)
-            same = _common_length(merged[::-1], window[::-1])
+            same = common_prefix_length(merged[::-1], window[::-1])
             tail, gap = merged[: len(merged) - same], gap[len(window) - same :]
         if head and gap:
             start = len(gap) - len(self._window(gap[-_WINDOW:], -1))
             merged = self._merge(gap[start:], head)
-            same = _common_length(merged, gap[start:])
+            same = common_prefix_length(merged, gap[start:])
             gap, head = gap[: start + same], merged[same:]
         if tail and head and not gap:
             tail, head = self._merge(tail, head), []
@@ -110,7 +116,10 @@ class Splicer:
         return merged if self.processor.control_ids.isdisjoint(merged) else left + right
 
     def _window(self, ids: list[int], step: int) -> list[int]:
-        """The most ids from one end that are plain text, and that their text gives back."""
+        """The longest run of plain ids that decoding and encoding leaves unchanged.
+
+        It is taken from the start if `step` is 1, and from the end if it is -1.
+        """
         for count in range(self._plain_length(ids[::step]), 0, -1):
             window = ids[::step][:count][::step]
             if self.tokenizer.encode_continuation(self.tokenizer.decode(window)) == window:
@@ -125,13 +134,3 @@ class Splicer:
 def _between(ranges: Sequence[PlaceholderRange], length: int) -> list[range]:
     starts = [0, *(offset + size for offset, size in ranges)]
     return list(map(range, starts, [*(offset for offset, _ in ranges), length]))
-
-
-def _gaps(ids: list[int], ranges: Sequence[PlaceholderRange]) -> list[list[int]]:
-    return [ids[span.start : span.stop] for span in _between(ranges, len(ids))]
-
-
-def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    return sum(
-        1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))
-    )

@@ -2,56 +2,50 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias, cast
 
 import torch
 from PIL import Image
 
-from promptwire.inputs import InputError, MultiModalInputs, PlaceholderRange, UnsupportedError
+from promptwire.inputs import InputError, MultiModalInputs, UnsupportedError
 from promptwire.inputs._values import join_path
-from promptwire.preprocess._media.batching import Batcher
-from promptwire.preprocess._media.cache import ByteCache
-from promptwire.preprocess._media.identity import Scope
-from promptwire.preprocess._media.images import ImageDecoder
-from promptwire.preprocess._media.items import Entry, Item, ItemStore
-from promptwire.preprocess._media.options import GROUPS, SAMPLING_OPTIONS, check_options
-from promptwire.preprocess._media.processor import ItemProcessor, Processed
-from promptwire.preprocess._media.splicing import Splicer
-from promptwire.preprocess._tokenize import TextTokenizer
+from promptwire.preprocess._media.cache import ByteCache, Scope
+from promptwire.preprocess._media.decode import MediaDecoder, Video
+from promptwire.preprocess._media.expand.batching import Batcher
+from promptwire.preprocess._media.expand.items import Entry, Item, ItemStore
+from promptwire.preprocess._media.expand.splicing import Splicer
+from promptwire.preprocess._media.options import GROUPS, SAMPLING_OPTIONS, Options, check_options
+from promptwire.preprocess._media.processor import Processed, count_error
 
 Items: TypeAlias = Mapping[str, Sequence[Item]]
+Outputs: TypeAlias = Mapping[str, Sequence[Processed]]
 
 
 class Expander:
-    """The parts that need the model's processor."""
+    """The builder of multimodal inputs for one model. `expand` shows the steps."""
 
-    def __init__(
-        self,
-        processor: ItemProcessor,
-        tokenizer: TextTokenizer,
-        images: ImageDecoder,
-        cache: ByteCache[Entry],
-    ) -> None:
-        self.processor = processor
-        self.limits = images.files.limits
-        self.store = ItemStore(processor, images, cache)
-        self.splicer = Splicer(processor, tokenizer)
-        self._batcher = Batcher(processor)
+    def __init__(self, decoder: MediaDecoder, cache: ByteCache[Entry]) -> None:
+        self.processor = decoder.processor
+        self.limits = decoder.images.files.limits
+        self.store = ItemStore(decoder, cache)
+        self.splicer = Splicer(self.processor)
+        self._batcher = Batcher(self.processor)
 
-    def scope(self, salt: str | None, options: Mapping[str, Any] | None, path: str) -> Scope:
+    def scope(self, salt: str | None, options: Options | None, path: str) -> Scope:
+        """Check a prompt's processor options, and return the scope of its cache keys."""
         where = join_path(path, "mm_processor_kwargs")
         options = dict(options or {})
         check_options(options, self.processor.known_options, where)
         return Scope(salt, options, where)
 
-    def slot(self, modality: str, path: str) -> str:
-        """The modality whose placeholder an item takes."""
+    def placeholder_modality(self, modality: str, path: str) -> str:
+        """The modality whose placeholder an item takes. For a video, that may be "image"."""
         placeholders = self.processor.placeholders
         if modality == "video" and "video" not in placeholders and "image" in placeholders:
             return "image"
         if modality not in placeholders:
-            name = type(self.processor.reference).__name__
             if modality in self.processor.parts:
+                name = self.processor.name
                 raise UnsupportedError(f"{name} has no placeholder token for {modality} items")
             takes = " and ".join(placeholders) or "no such"
             raise InputError(f"{path} has {modality} items, but this model takes {takes} items")
@@ -67,13 +61,14 @@ class Expander:
         ids: list[int],
         data: Mapping[str, Sequence[object]],
         uuids: Mapping[str, Sequence[str | None]],
-        options: Mapping[str, Any] | None,
+        options: Options | None,
         salt: str | None,
         path: str,
         with_tensors: bool,
     ) -> MultiModalInputs:
+        """Check the counts, decode and process the items, and splice their ids into `ids`."""
         where = join_path(path, "multi_modal_data")
-        slots = {modality: self.slot(modality, where) for modality in data}
+        slots = {modality: self.placeholder_modality(modality, where) for modality in data}
         if len(set(slots.values())) < len(slots):
             raise InputError(
                 f"{where} has images and video, but this model has one placeholder for both, so "
@@ -86,26 +81,36 @@ class Expander:
             for modality, values in data.items()
         }
         if "video" not in self.processor.placeholders:
-            # These options are spent once the frames are chosen.
-            spent = (*SAMPLING_OPTIONS, GROUPS["video"])
-            kept = {key: value for key, value in scope.options.items() if key not in spent}
+            # The processor must not get these options, which only choose the frames.
+            for_video = (*SAMPLING_OPTIONS, GROUPS["video"])
+            kept = {key: value for key, value in scope.options.items() if key not in for_video}
             if "video" in items:
-                videos = items.pop("video")
-                for video in videos:
-                    self.store.remember(video, scope)
                 scope = self.scope(salt, kept, path)
-                ids, items["image"] = self._as_images(ids, videos, scope, where)
+                ids, items["image"] = self._frames_as_images(ids, items.pop("video"), scope, where)
             elif len(kept) < len(scope.options):
                 raise InputError(
                     f"{join_path(path, 'mm_processor_kwargs')} has options for video, "
                     "but the prompt has no video"
                 )
-        return self.build(ids, items, scope, path, with_tensors)
+        processed = self.process(items, with_tensors)
+        found = self.splicer.find(ids)
+        queues = {modality: iter(results) for modality, results in processed.items()}
+        expansions = [next(queues[modality]).ids for _, modality in found]
+        expanded, ranges = self.splicer.splice(ids, found, expansions)
+        inputs = new_inputs(items, scope, expanded, list(ids))
+        for (_, modality), span in zip(found, ranges, strict=True):
+            inputs["mm_placeholders"][modality].append(span)
+        if with_tensors:
+            inputs["mm_kwargs"] = self.tensors(inputs, items, processed, path)
+        return inputs
 
     def check_counts(
         self, ids: Sequence[int], given: Mapping[str, tuple[str, int]], path: str
     ) -> None:
-        """`given` has, for a placeholder's modality, the kind and number of its items."""
+        """Refuse ids that do not have exactly one placeholder for each item.
+
+        `given` maps each placeholder's modality to the modality and the number of its items.
+        """
         subject = path or "the prompt"
         counts = Counter(filter(self.processor.media_ids.__contains__, ids))
         for slot, (text, token) in self.processor.placeholders.items():
@@ -113,54 +118,27 @@ class Expander:
             if (found := counts.pop(token, 0)) != count:
                 raise count_error(subject, found, text, count, kind)
         for token, found in counts.items():
-            text = self.splicer.tokenizer.decode([token], skip_special_tokens=False)
+            text = self.processor.tokenizer.decode([token], skip_special_tokens=False)
             raise InputError(
                 f"{subject} has the token {text!r} {found} times, but only the expansion of "
                 "a placeholder may hold it"
             )
 
-    def build(
-        self, ids: list[int], items: Items, scope: Scope, path: str, with_tensors: bool
-    ) -> MultiModalInputs:
-        """Inputs from ids that have one placeholder for each item."""
-        processed = self.process(items, scope, with_tensors)
-        found = self.splicer.find(ids)
-        queues = {modality: iter(results) for modality, results in processed.items()}
-        expansions = [next(queues[modality]).ids for _, modality in found]
-        expanded, ranges = self.splicer.splice(ids, found, expansions)
-        inputs = describe_items(items, scope, expanded, list(ids))
-        for (_, modality), span in zip(found, ranges, strict=True):
-            inputs["mm_placeholders"][modality].append(span)
-        if with_tensors:
-            inputs["mm_kwargs"] = self.tensors(inputs, items, processed, scope, path)
-        return inputs
-
-    def process(
-        self, items: Items, scope: Scope, with_tensors: bool, *, counts: bool = True
-    ) -> dict[str, list[Processed]]:
+    def process(self, items: Items, with_tensors: bool, *, in_stats: bool = True) -> Outputs:
         return {
-            modality: [
-                self.store.process(i, scope, with_tensors=with_tensors, counts=counts) for i in some
-            ]
-            for modality, some in items.items()
+            modality: [self.store.process(item, with_tensors, in_stats=in_stats) for item in group]
+            for modality, group in items.items()
         }
 
     def tensors(
-        self,
-        inputs: MultiModalInputs,
-        items: Items,
-        processed: Mapping[str, Sequence[Processed]],
-        scope: Scope,
-        path: str,
-    ) -> dict[str, Any]:
+        self, inputs: MultiModalInputs, items: Items, processed: Outputs, path: str
+    ) -> dict[str, object]:
         """The `mm_kwargs` of inputs whose ids and ranges are final."""
         ids = inputs["prompt_token_ids"]
-        tensors: dict[str, Any] = {}
+        tensors: dict[str, object] = {}
         for modality, results in processed.items():
-            media = [item.media for item in items[modality]]
-            parts = [result.tensors or {} for result in results]
             where = f"{join_path(path, 'multi_modal_data')}[{modality!r}]"
-            batch = self._batcher.batch(modality, media, parts, scope, where)
+            batch = self._batcher.batch(items[modality], [r.tensors or {} for r in results], where)
             if shared := tensors.keys() & batch.keys():
                 raise UnsupportedError(
                     f"this model's processor puts several modalities in {min(shared)}, "
@@ -172,14 +150,17 @@ class Expander:
                     core = self.splicer.core(result.ids)
                     start = ids.index(result.ids[core.start], span.offset)
                     row = tensors.setdefault(name, torch.zeros(1, len(ids), dtype=types.dtype))
-                    row[0, start : start + core.stop - core.start] = types[core]
+                    cast(torch.Tensor, row)[0, start : start + len(types[core])] = types[core]
         return tensors
 
-    def _as_images(
+    def _frames_as_images(
         self, ids: list[int], videos: Sequence[Item], scope: Scope, path: str
     ) -> tuple[list[int], list[Item]]:
-        """The ids with a placeholder for each frame, and the frames as items."""
-        counts = [len(video.media[0]) for video in videos]
+        """The ids with an image placeholder for each frame, and the frames as image items."""
+        for video in videos:
+            self.store.store_unprocessed(video)
+        frames = [cast(Video, video.media)[0] for video in videos]
+        counts = list(map(len, frames))
         if sum(counts) > self.limits.max_media_items:
             raise InputError(
                 f"{path} has {sum(counts)} frames, which this model takes as images, but "
@@ -192,31 +173,25 @@ class Expander:
             ids[position : position + 1] *= count
         return ids, [
             self.store.by_content("image", Image.fromarray(frame), scope, f"{video.path}[{i}]")
-            for video in videos
-            for i, frame in enumerate(video.media[0])
+            for video, pixels in zip(videos, frames, strict=True)
+            for i, frame in enumerate(pixels)
         ]
 
 
-def describe_items(
+def new_inputs(
     items: Items, scope: Scope, expanded: list[int], unexpanded: list[int]
 ) -> MultiModalInputs:
     """Inputs that still lack their ranges and tensors."""
-    ranges: dict[str, list[PlaceholderRange]] = {modality: [] for modality in items}
     inputs: MultiModalInputs = {
         "type": "multimodal",
         "prompt_token_ids": expanded,
         "unexpanded_token_ids": unexpanded,
-        "mm_data": {name: [item.media for item in some] for name, some in items.items()},
-        "mm_hashes": {name: [item.key for item in some] for name, some in items.items()},
-        "mm_placeholders": ranges,
+        "mm_data": {name: [item.media for item in group] for name, group in items.items()},
+        "mm_hashes": {name: [item.key for item in group] for name, group in items.items()},
+        "mm_placeholders": {name: [] for name in items},
     }
+    if scope.salt is not None:
+        inputs["cache_salt"] = scope.salt
     if scope.options:
         inputs["mm_processor_kwargs"] = dict(scope.options)
     return inputs
-
-
-def count_error(subject: str, found: int, text: str, count: int, kind: str) -> InputError:
-    return InputError(
-        f"{subject} has {found} {text!r} placeholder{'' if found == 1 else 's'}, but {count} "
-        f"{kind} item{'' if count == 1 else 's'}; each item needs exactly one"
-    )

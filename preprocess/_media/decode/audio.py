@@ -1,4 +1,4 @@
-"""Any clip to mono float32 samples at the model's rate."""
+"""Decodes audio to mono float32 samples at the model's sampling rate."""
 
 import io
 import numbers
@@ -11,20 +11,20 @@ import numpy as np
 from promptwire.inputs import InputError
 from promptwire.inputs._system import Array, is_array, is_tensor, needs_extra
 from promptwire.inputs._values import check_float, describe
-from promptwire.preprocess._media.arrays import as_array
+from promptwire.preprocess._media.decode.arrays import as_array
 from promptwire.preprocess._media.files import FileReader, is_file
 
 Clip: TypeAlias = tuple[Array, int]
 
 _MAX_CHANNELS = 8
 _RATES = (1_000, 768_000)
-# Floats may overshoot 1, but ones this large are integer samples that were never scaled.
+# Floats may overshoot 1, but values this large are integer samples that were never scaled.
 _MAX_PEAK = 100.0
 _BLOCK_SAMPLES = 2**20
 
 
-def is_bare(item: object) -> bool:
-    """Whether the item is samples with no rate."""
+def lacks_rate(item: object) -> bool:
+    """Whether the item is only samples, given without a sampling rate."""
     if isinstance(item, list | tuple):
         return len(item) != 2 or isinstance(item[0], Sized) == isinstance(item[1], Sized)
     return is_array(item) or is_tensor(item)
@@ -32,18 +32,19 @@ def is_bare(item: object) -> bool:
 
 @dataclass(frozen=True)
 class AudioDecoder:
+    """A decoder of audio for a model that takes `rate` samples a second."""
+
     files: FileReader
     rate: int
     window_seconds: float | None
-    """The processor would drop what comes after this."""
+    """The longest clip that the model takes. Its processor would silently cut a longer one."""
 
     def decode(self, item: object, path: str) -> Clip:
-        rate: float
         if is_file(item):
-            samples, rate = self._read(self.files.read(item, path), path)
+            samples, rate = self._from_file(self.files.read(item, path), path)
         else:
-            given, rate = self._split(item, path)
-            samples = self._mix_down(given, rate, path)
+            given, rate = self._samples_and_rate(item, path)
+            samples = self._from_samples(given, rate, path)
         if not len(samples):
             raise InputError(f"{path} has no samples")
         peak = float(np.abs(samples).max())
@@ -62,8 +63,8 @@ class AudioDecoder:
                 raise InputError(f"{path} is too short to have a sample at {self.rate} Hz")
         return np.ascontiguousarray(samples), self.rate
 
-    def _split(self, item: object, path: str) -> tuple[object, float]:
-        if is_bare(item):
+    def _samples_and_rate(self, item: object, path: str) -> tuple[object, float]:
+        if lacks_rate(item):
             return item, self.rate
         if not isinstance(item, list | tuple):
             raise InputError(
@@ -74,8 +75,8 @@ class AudioDecoder:
             raise InputError(f"{path} is (rate, samples), but must be (samples, rate)")
         return item[0], check_float(item[1], f"the rate of {path}", *_RATES)
 
-    def _mix_down(self, given: object, rate: float, path: str) -> Array:
-        samples = _samples(given, path)
+    def _from_samples(self, given: object, rate: float, path: str) -> Array:
+        samples = _to_array(given, path)
         if samples.ndim == 2 and samples.shape[0] < samples.shape[1]:
             samples = samples.T
         if samples.ndim not in (1, 2) or samples.shape[1:] > (_MAX_CHANNELS,):
@@ -86,9 +87,9 @@ class AudioDecoder:
         if not samples.size:
             raise InputError(f"{path} has no samples")
         self._check_length(len(samples), rate, path)
-        return _mono(_scaled(samples, path))
+        return _mono(_to_float32(samples, path))
 
-    def _read(self, content: bytes, path: str) -> tuple[Array, float]:
+    def _from_file(self, content: bytes, path: str) -> tuple[Array, float]:
         with needs_extra("audio", "Reading an audio file"):
             import soundfile
         blocks = [np.zeros(0, np.float32)]
@@ -122,7 +123,7 @@ class AudioDecoder:
             )
 
 
-def _samples(given: object, path: str) -> Array:
+def _to_array(given: object, path: str) -> Array:
     if is_array(given) or is_tensor(given):
         return as_array(given, path)
     if not isinstance(given, list | tuple):
@@ -133,7 +134,7 @@ def _samples(given: object, path: str) -> Array:
         raise InputError(f"the samples of {path} do not form an array: {error}") from error
 
 
-def _scaled(samples: Array, path: str) -> Array:
+def _to_float32(samples: Array, path: str) -> Array:
     kind, bits = samples.dtype.kind, 8 * samples.dtype.itemsize
     if kind == "f":
         with np.errstate(over="ignore"):

@@ -1,51 +1,30 @@
-import copy
-import pickle
-
 import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from promptwire import ContextLengthError, InputError, Limits, UnsupportedError
-from promptwire.inputs._checks.prompts import checked_prompt
+from promptwire import InputError, UnsupportedError
 from promptwire.preprocess import pipeline_of
-from promptwire.preprocess._prepare.context import Context, append_reply, extend
 from support.media import QUICK, noise_image
 from support.media_families import (
     IMAGE_SPELLINGS,
+    IMAGES,
+    SMALL_TILES,
+    TINY,
     assert_equals_processor,
-    assert_same_tensors,
     family,
     fresh,
     image_prompt,
+    interleaved,
+    processed_by_reference,
     reference,
     without_pixels,
 )
-
-IMAGES = [noise_image((64, 48), 1), noise_image((30, 200), 2), noise_image((300, 280), 3)]
-TINY = ["llava", "llava_next", "qwen2_vl", "gemma3"]
-# Still split into tiles, but into few and small ones.
-SMALL_TILES = {"size": {"longest_edge": 192}, "max_image_size": {"longest_edge": 64}}
 
 sizes = st.tuples(st.integers(4, 400), st.integers(4, 400))
 texts = st.lists(
     st.sampled_from(["\n", "\n\n", " ", "a", " the", "é", "😀", ".", "<|im_end|>"]), max_size=12
 ).map("".join)
-
-
-def processed_by_reference(name, prompt):
-    return reference(name)(
-        text=[prompt["prompt"]],
-        images=prompt["multi_modal_data"]["image"],
-        return_tensors="pt",
-        **prompt.get("mm_processor_kwargs", {}),
-    )
-
-
-def interleaved(name, images, pieces):
-    text = pieces[0] + "".join(IMAGE_SPELLINGS[name] + piece for piece in pieces[1:])
-    options = SMALL_TILES if name == "smolvlm" else {}
-    return {"prompt": text, "multi_modal_data": {"image": images}, "mm_processor_kwargs": options}
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])
@@ -229,146 +208,3 @@ def test_a_processor_that_batches_in_an_unknown_way_is_run_on_all_the_items():
 def test_a_processor_that_works_on_the_whole_text_is_refused(change):
     with pytest.raises(UnsupportedError, match="expands each item alone"):
         fresh(processor=altered_llava(change)).preprocess(image_prompt(IMAGES[0]))
-
-
-def test_the_length_is_measured_after_expansion(llava):
-    with pytest.raises(ContextLengthError) as caught:
-        llava.preprocess(image_prompt(IMAGES[0], text=" a"), max_length=10)
-    assert (caught.value.length, caught.value.limit) == (17, 10)
-
-
-@pytest.mark.parametrize(("side", "length"), [("left", 10), ("right", 10), ("left", 1)])
-def test_truncation_never_cuts_or_drops_an_item(llava, side, length):
-    with pytest.raises(InputError, match="would cut into image 0"):
-        llava.preprocess(image_prompt(IMAGES[0], text=" a"), max_length=length, truncate=side)
-
-
-@pytest.mark.parametrize("name", ["qwen2_vl", "gemma3"])
-@pytest.mark.parametrize("side", ["left", "right"])
-def test_truncating_text_gives_the_inputs_of_the_shorter_prompt(name, side):
-    pre = family(name)
-    pieces = [" three four\n", "\n", "\n five six"]
-    shorter = interleaved(name, IMAGES[:2], pieces)
-    extra = " one two" + shorter["prompt"] if side == "left" else shorter["prompt"] + " one two"
-    expected = processed_by_reference(name, shorter)
-    length = expected["input_ids"].shape[1]
-    cut = pre.preprocess(shorter | {"prompt": extra}, max_length=length, truncate=side)
-    assert_equals_processor(cut, expected)
-    assert cut["truncated_tokens"] == 2
-    assert cut["unexpanded_token_ids"] == pre.tokenizer.encode(shorter["prompt"])
-    assert cut["mm_placeholders"] == pre.preprocess(shorter)["mm_placeholders"]
-
-
-def test_processed_inputs_pickle_and_are_never_expanded_twice(llava):
-    prompt = image_prompt(*IMAGES, cache_salt="s", multi_modal_uuids={"image": ["a", None, "b"]})
-    inputs = llava.preprocess(prompt)
-    again = llava.preprocess(pickle.loads(pickle.dumps(inputs)))
-    assert_same_tensors(again.pop("mm_kwargs"), inputs.pop("mm_kwargs"))
-    assert again == inputs
-
-
-@pytest.mark.parametrize(
-    ("edit", "message"),
-    [
-        (lambda i: i["prompt_token_ids"].pop(0), "prompt_token_ids does not match"),
-        (lambda i: i["prompt_token_ids"].append(5), "prompt_token_ids does not match"),
-        (lambda i: i["unexpanded_token_ids"].pop(0), "unexpanded_token_ids has 1 '<image>'"),
-        (lambda i: i["mm_placeholders"]["image"].reverse(), "mm_placeholders does not match"),
-        (lambda i: i["mm_hashes"]["image"].pop(), "mm_hashes counts"),
-        (lambda i: i["mm_data"].clear(), "mm_data has 0 items"),
-        (lambda i: i["mm_data"]["image"].reverse(), r"mm_kwargs\['pixel_values'\] is not"),
-        (lambda i: i["mm_kwargs"]["pixel_values"].add_(1), r"mm_kwargs\['pixel_values'\] is not"),
-        (lambda i: i["mm_kwargs"].update(labels=torch.ones(1)), r"mm_kwargs\['labels'\] is not"),
-        (lambda i: i["mm_kwargs"].clear(), r"mm_kwargs\['pixel_values'\] is not"),
-    ],
-)
-def test_edited_inputs_that_no_longer_agree_are_refused(llava, edit, message):
-    inputs = llava.preprocess(image_prompt(*IMAGES[:2]))
-    edit(inputs)
-    with pytest.raises(InputError, match=message):
-        llava.preprocess(inputs)
-
-
-@pytest.mark.parametrize("uuids", [None, {"image": "photo"}])
-def test_an_edited_image_or_salt_never_keeps_its_old_hash(llava, uuids):
-    inputs = without_pixels(llava, image_prompt(IMAGES[0], multi_modal_uuids=uuids))
-    swapped = llava.preprocess(inputs | {"mm_data": {"image": [IMAGES[1]]}})
-    assert swapped["mm_hashes"] == llava.preprocess(image_prompt(IMAGES[1]))["mm_hashes"]
-    salted = llava.preprocess(inputs | {"cache_salt": "s"})
-    expected = llava.preprocess(image_prompt(IMAGES[0], cache_salt="s"))
-    assert salted["mm_hashes"] == expected["mm_hashes"]
-
-
-def session_inputs(pre, *chunks):
-    """The context after these chunks, with a reply of two ids after each."""
-    context = Context()
-    for chunk in chunks:
-        context, _ = extend(pipeline_of(pre), context, checked_prompt(chunk))
-        context = append_reply(pipeline_of(pre), context, pre.tokenizer.encode(" yes."))
-    return context.inputs
-
-
-@pytest.mark.parametrize("cache_bytes", [0, 2**30])
-@pytest.mark.parametrize("name", TINY)
-def test_a_session_holds_what_the_processor_makes_of_all_its_turns(name, cache_bytes):
-    turns = [interleaved(name, [image], ["See", "Well"]) for image in IMAGES[:2]]
-    inputs = session_inputs(fresh(name, cache_bytes=cache_bytes), "Hi", turns[0], "So", turns[1])
-    whole = interleaved(name, IMAGES[:2], ["Hi yes.See", "Well yes.So yes.See", "Well yes."])
-    assert_equals_processor(inputs, processed_by_reference(name, whole))
-    assert inputs["mm_placeholders"] == family(name).preprocess(whole)["mm_placeholders"]
-
-
-def test_a_session_only_appends_where_one_text_would_merge():
-    pre = family("gemma3")
-    context, _ = extend(pipeline_of(pre), Context(), checked_prompt("Hi\n"))
-    chunk = checked_prompt(interleaved("gemma3", IMAGES[:1], ["", "?"]))
-    inputs = extend(pipeline_of(pre), context, chunk)[0].inputs
-    assert inputs["prompt_token_ids"] == pre.token_ids("Hi\n") + pre.token_ids(chunk)
-    assert inputs["prompt_token_ids"] != pre.token_ids(chunk | {"prompt": "Hi\n<start_of_image>?"})
-    again = pre.preprocess(inputs)
-    assert again["prompt_token_ids"] == inputs["prompt_token_ids"]
-    inputs["prompt_token_ids"][0] += 1
-    with pytest.raises(InputError, match="does not match"):
-        pre.preprocess(inputs)
-
-
-def test_a_session_has_one_set_of_options_and_a_limit_on_items():
-    first = image_prompt(IMAGES[0], mm_processor_kwargs={"do_normalize": False})
-    second = image_prompt(IMAGES[1], mm_processor_kwargs={"do_normalize": True})
-    with pytest.raises(InputError, match="fixed by its first turn with media"):
-        session_inputs(family("llava"), first, second)
-    with pytest.raises(InputError, match="session would have 3 media items"):
-        session_inputs(fresh(limits=Limits(max_media_items=2)), first, first, first)
-
-
-@pytest.mark.parametrize("name", ["llava", "llava_next", "qwen2_vl"])
-def test_a_counter_that_proves_right_spares_the_processor(name, processor_calls):
-    pre = fresh(name)
-    pre.token_ids(interleaved(name, IMAGES[:1], ["", ""]))
-    processor_calls.clear()
-    pre.token_ids(interleaved(name, IMAGES[1:], ["", "", ""]))
-    assert processor_calls == []
-
-
-def test_without_pixels_each_size_gets_one_run_with_the_costly_steps_off(processor_calls):
-    pre = fresh("smolvlm")
-    for seed in range(3):
-        pre.token_ids(interleaved("smolvlm", [noise_image((90, 70), seed)], ["", ""]))
-    assert [sizes for sizes, _ in processor_calls].count([(90, 70)]) == 1
-    assert not any(options["do_normalize"] for _, options in processor_calls)
-
-
-def test_a_counter_that_is_wrong_for_the_processors_settings_is_not_believed():
-    processor = copy.copy(reference("llava"))
-    processor.image_processor = copy.copy(processor.image_processor)
-    processor.image_processor.do_center_crop = False
-    image = noise_image((96, 32))
-    expected = processor(text="<image>Look.", images=[image])["input_ids"][0]
-    assert len(expected) > 48
-    assert fresh(processor=processor).token_ids(image_prompt(image)) == expected
-
-
-def test_the_options_of_one_prompt_never_reach_the_next():
-    pre = fresh("smolvlm")
-    assert len(pre.token_ids(image_prompt(IMAGES[0], text="", mm_processor_kwargs=QUICK))) == 67
-    assert pre.token_ids(image_prompt(IMAGES[0])).count(pre.model.config.image_token_id) == 13 * 64
