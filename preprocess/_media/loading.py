@@ -43,7 +43,7 @@ def _without_video(name: str, model: ModelInfo, hub: dict[str, Any]) -> object:
 
     settings, _ = hf.ProcessorMixin.get_processor_dict(name, **hub)
     named = settings.get("processor_class")
-    base = getattr(hf, named) if named else hf.PROCESSOR_MAPPING[type(model.config)]
+    base: Any = getattr(hf, named) if named else hf.PROCESSOR_MAPPING[type(model.config)]
     if is_torchvision_available() or "video_processor" not in base.get_attributes():
         raise LookupError("the video processor is not the cause")
 

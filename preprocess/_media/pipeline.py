@@ -154,10 +154,10 @@ class MediaPipeline:
         self, inputs: MultiModalInputs, *, path: str, with_tensors: bool
     ) -> MultiModalInputs:
         """Check that the ids, ranges, hashes and tensors of inputs follow from their items."""
-        from promptwire.preprocess._media.expand import recheck
+        from promptwire.preprocess._media.expand import recheck_inputs
 
         expander = self._require(join_path(path, "mm_data"))
-        return recheck(expander, inputs, path, self.encodes_audio, with_tensors)
+        return recheck_inputs(expander, inputs, path, self.encodes_audio, with_tensors)
 
     def encode_audio(
         self,

@@ -142,5 +142,5 @@ def _eight_bits(values: Array, path: str) -> Array:
             f"{path} has {values.dtype} values from {low} to {high}, but they must be in "
             f"0..{top}; pass uint8 for 0..255, and leave normalising to the processor"
         )
-    scaled = values if top == 255 else np.rint(values.astype(np.float32) * 255)
+    scaled: Array = values if top == 255 else np.rint(values.astype(np.float32) * 255)
     return scaled.astype(np.uint8)

@@ -3,7 +3,7 @@
 from promptwire.preprocess._media.expand.editing import join, truncate
 from promptwire.preprocess._media.expand.expander import Expander
 from promptwire.preprocess._media.expand.items import Entry
-from promptwire.preprocess._media.expand.recheck import recheck
+from promptwire.preprocess._media.expand.recheck import recheck_inputs
 from promptwire.preprocess._media.expand.speech import encode_audio
 
-__all__ = ["Entry", "Expander", "encode_audio", "join", "recheck", "truncate"]
+__all__ = ["Entry", "Expander", "encode_audio", "join", "recheck_inputs", "truncate"]

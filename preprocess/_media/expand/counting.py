@@ -9,6 +9,7 @@ from promptwire.inputs import InputError
 from promptwire.preprocess._media.cache import ByteCache, Scope
 from promptwire.preprocess._media.options import Options, options_for
 from promptwire.preprocess._media.processor import ItemProcessor
+from promptwire.preprocess._model import image_token_counter
 
 _Ids = tuple[int, ...]
 _NO_PIXEL_WORK = {"resample": Image.Resampling.NEAREST, "do_rescale": False, "do_normalize": False}
@@ -25,7 +26,7 @@ class TokenCounter:
 
     def __init__(self, processor: ItemProcessor) -> None:
         self._processor = processor
-        self._counter = getattr(processor.reference, "_get_num_multimodal_tokens", None)
+        self._counter = image_token_counter(processor.reference)
         self._by_size: ByteCache[_Ids] = ByteCache(16 * 2**20)
 
     def ids(self, image: Image.Image, scope: Scope, path: str) -> _Ids | None:
@@ -54,8 +55,7 @@ class TokenCounter:
     def _counted(self, size: tuple[int, int]) -> _Ids | None:
         # If the image is at fault, the run that follows reports it.
         with suppress(Exception):
-            assert self._counter is not None
-            count = int(self._counter(image_sizes=[size[::-1]]).num_image_tokens[0])
+            count = self._counter(size[1], size[0]) if self._counter else 0
             return (self._processor.placeholders["image"][1],) * count
         return None
 

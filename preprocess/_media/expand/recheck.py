@@ -13,7 +13,7 @@ from promptwire.preprocess._media.expand.speech import check_encoder_inputs
 from promptwire.preprocess._media.expand.splicing import Splicer
 
 
-def recheck(
+def recheck_inputs(
     expander: Expander, inputs: MultiModalInputs, path: str, encodes_audio: bool, with_tensors: bool
 ) -> MultiModalInputs:
     """Derive the ids, ranges, keys and tensors from `mm_data`, and refuse inputs that differ."""
