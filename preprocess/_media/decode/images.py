@@ -132,7 +132,7 @@ def _eight_bits(values: Array, path: str) -> Array:
     if kind == "u" and size == 1:
         return values
     if kind == "u" and size == 2:
-        return (values >> 8).astype(np.uint8)
+        return np.asarray(values >> 8, dtype=np.uint8)
     if kind not in "biuf":
         raise InputError(f"{path} has dtype {values.dtype}, but pixels must be real numbers")
     top = 255 if kind in "iu" else 1
@@ -142,5 +142,5 @@ def _eight_bits(values: Array, path: str) -> Array:
             f"{path} has {values.dtype} values from {low} to {high}, but they must be in "
             f"0..{top}; pass uint8 for 0..255, and leave normalising to the processor"
         )
-    scaled: Array = values if top == 255 else np.rint(values.astype(np.float32) * 255)
+    scaled = values if top == 255 else np.rint(values.astype(np.float32) * 255)
     return scaled.astype(np.uint8)
