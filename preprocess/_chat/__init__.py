@@ -1,11 +1,15 @@
-"""Chats to ids, by the model's own template: whole, or turn by turn in a session."""
+"""Chats to token ids by the model's own template, and replies back to messages.
 
+Each folder imports only the ones before it:
+
+- `guard`: keeps untrusted text from becoming control tokens, and tokenizes rendered text.
+- `render`: turns messages into text.
+- `replies`: turns sampled ids into an assistant's message.
+- `turns`: continues a chat in a session, and drops old turns.
+"""
+
+from promptwire.preprocess._chat.render import arguments_as_dict, arguments_as_text, with_arguments
 from promptwire.preprocess._chat.renderer import ChatRenderer
-from promptwire.preprocess._chat.state import ChatState
-from promptwire.preprocess._chat.template import (
-    arguments_as_dict,
-    arguments_as_text,
-    with_arguments,
-)
+from promptwire.preprocess._chat.turns import ChatState
 
 __all__ = ["ChatRenderer", "ChatState", "arguments_as_dict", "arguments_as_text", "with_arguments"]

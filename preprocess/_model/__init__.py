@@ -6,6 +6,7 @@ from promptwire.preprocess._model.transformers_private import (
     builtin_response_template,
     image_token_counter,
     normalize_message,
+    optional_file,
     plain_template_data,
     template_environment,
 )
@@ -17,6 +18,7 @@ __all__ = [
     "load_model",
     "mentions_media",
     "normalize_message",
+    "optional_file",
     "plain_template_data",
     "template_environment",
 ]

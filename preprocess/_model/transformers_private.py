@@ -70,6 +70,19 @@ def image_token_counter(processor: object) -> Callable[[int, int], int] | None:
     return None
 
 
+def optional_file(name: str, filename: str, revision: str | None) -> str | None:
+    """The local path of a model's file, or `None` if it is missing or the hub cannot be reached."""
+    from transformers.utils.hub import cached_file
+
+    return cached_file(
+        name,
+        filename,
+        revision=revision,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+    )
+
+
 @cache
 def _find(module: str, name: str, since: tuple[int, int] = (0, 0)) -> Callable[..., Any] | None:
     """The function, or `None`. Warns if it is missing from a version that should have it."""

@@ -38,8 +38,8 @@ _TRANSLATED_FIELDS = frozenset(
     {"max_completion_tokens", "logprobs", "top_logprobs", "response_format"}
     | {"tool_choice", "model", "stream"}
 )
-# These are taken only with the value that asks for nothing.
-_NEUTRAL: dict[str, object] = {
+# Unsupported fields, each with the one value that is accepted because it has no effect.
+_NO_OP_VALUES: dict[str, object] = {
     "parallel_tool_calls": True,
     "store": False,
     "modalities": ["text"],
@@ -52,16 +52,24 @@ _NEUTRAL: dict[str, object] = {
         *("user", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"),
     )
 )
-_FIELDS = _PROMPT_FIELDS.union(_TEMPLATE_FIELDS, _SAMPLING_FIELDS, _TRANSLATED_FIELDS, _NEUTRAL)
+_FIELDS = _PROMPT_FIELDS.union(
+    _TEMPLATE_FIELDS, _SAMPLING_FIELDS, _TRANSLATED_FIELDS, _NO_OP_VALUES
+)
 
 
 class OpenAIChatFormat:
-    """Takes a request body, as a dict or as JSON text, and gives back a response body."""
+    """The plugin that turns a request body into a chat, and a result into a response body."""
 
     def pre_process(self, data: object) -> ChatPrompt:
-        body = _read(data)
-        # A body is checked whole, also where only its prompt is wanted.
-        _apply(body, SamplingParams(max_tokens=None))
+        """The chat of a body, which is a dict or JSON text.
+
+        Raises:
+            InputError: A field is unknown or invalid.
+            UnsupportedError: A field is valid, but cannot be applied.
+        """
+        body = _read_body(data)
+        # The sampling fields are checked even if only the prompt is wanted.
+        _with_sampling_fields(body, SamplingParams(max_tokens=None))
         prompt = {key: body[key] for key in _PROMPT_FIELDS.intersection(body)}
         prompt["messages"] = [
             _message(message, f"data.messages[{i}]")
@@ -78,9 +86,10 @@ class OpenAIChatFormat:
 
     def sampling_params(self, data: object, params: SamplingParams) -> SamplingParams:
         """`params`, with the fields that the body sets in place of its own."""
-        return _apply(_read(data), params)
+        return _with_sampling_fields(_read_body(data), params)
 
-    def post_process(self, result: Any) -> dict[str, Any]:
+    def post_process(self, result: Any) -> dict[str, object]:
+        """The response body for a `Result`, a type that this layer cannot import."""
         prompt_tokens = len(result.prompt_token_ids)
         completion_tokens = sum(len(output.token_ids) for output in result.outputs)
         return {
@@ -95,7 +104,7 @@ class OpenAIChatFormat:
         }
 
 
-def _read(data: object) -> dict[str, Any]:
+def _read_body(data: object) -> dict[str, object]:
     if isinstance(data, str | bytes):
         data = parse(data, "data")
     given = check_mapping(data, "data")
@@ -103,9 +112,9 @@ def _read(data: object) -> dict[str, Any]:
     body = {key: value for key, value in given.items() if value is not None}
     if "messages" not in body:
         raise InputError("data.messages is missing")
-    for key, neutral in _NEUTRAL.items():
-        if key in body and (type(body[key]) is not type(neutral) or body[key] != neutral):
-            other = "" if neutral is None else f", or set it to {json.dumps(neutral)}"
+    for key, no_op in _NO_OP_VALUES.items():
+        if key in body and (type(body[key]) is not type(no_op) or body[key] != no_op):
+            other = "" if no_op is None else f", or set it to {json.dumps(no_op)}"
             raise UnsupportedError(f"data.{key} cannot be applied here; take it out{other}")
     choice = body.get("tool_choice", "auto")
     if not isinstance(choice, str) or choice not in ("auto", "none"):
@@ -119,18 +128,18 @@ def _read(data: object) -> dict[str, Any]:
     return body
 
 
-def _message(value: object, path: str) -> dict[str, Any]:
+def _message(value: object, path: str) -> dict[str, object]:
     message = dict(check_mapping(value, path))
     content = message.get("content")
     for i, part in enumerate(content if isinstance(content, list | tuple) else ()):
         if isinstance(part, Mapping):
             _refuse_files(part, f"{path}.content[{i}]")
-    # On the wire a call's arguments are JSON text, but templates are written for a dict.
+    # A request has a call's arguments as JSON text, but templates are written for a dict.
     return with_arguments(message, arguments_as_dict)
 
 
-def _refuse_files(part: Mapping[str, Any], path: str) -> None:
-    """A body often comes from someone else, and must not name a file of this machine."""
+def _refuse_files(part: Mapping[str, object], path: str) -> None:
+    """Refuse a local path: a body often comes from an untrusted client."""
     for key in ("image_url", "audio_url", "video_url", "image", "audio", "video", "url", "path"):
         source = part.get(key)
         source = source.get("url") if isinstance(source, Mapping) else source
@@ -142,7 +151,7 @@ def _refuse_files(part: Mapping[str, Any], path: str) -> None:
             )
 
 
-def _apply(body: dict[str, Any], params: SamplingParams) -> SamplingParams:
+def _with_sampling_fields(body: dict[str, object], params: SamplingParams) -> SamplingParams:
     changes = {key: body[key] for key in _SAMPLING_FIELDS.intersection(body)}
     if "max_completion_tokens" in body:
         limit = check_int(body["max_completion_tokens"], "data.max_completion_tokens")
@@ -175,7 +184,7 @@ def _response_format(value: object) -> StructuredOutputs | None:
     return StructuredOutputs(json=check_mapping(wrapper.get("schema"), f"{path}.schema"))
 
 
-def _choice(output: Any) -> dict[str, Any]:
+def _choice(output: Any) -> dict[str, object]:
     message = output.message or {"role": "assistant", "content": output.text}
     called = "tool_calls" in message and output.finish_reason == "stop"
     logprobs = None

@@ -3,14 +3,11 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from jinja2.exceptions import SecurityError
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from promptwire import InputError
 from promptwire.inputs._checks.prompts import checked_prompt
 from promptwire.preprocess import pipeline_of
-from promptwire.preprocess._chat.environment import environment
-from promptwire.preprocess._chat.template import Template
+from promptwire.preprocess._chat.render.jinja_template import JinjaTemplate
 from promptwire.preprocess._tokenize.tokenizer import TextTokenizer
 from support.chat_templates import assistant, user
 
@@ -50,41 +47,13 @@ def test_a_grown_chat_has_only_its_new_text_tokenized_and_only_under_the_same_sa
     assert "ancient" in "".join(seen)
 
 
-NAMES = ["first", "last", "index", "revindex0", "length", "role", "items", "pop", "_x", "__class__"]
-
-
-@given(
-    owner=st.sampled_from(["loop", "m", "m.role"]),
-    name=st.sampled_from([*NAMES, "absent", "_after"]),
-    use=st.sampled_from(["X is defined", "X if X is not callable", "X.upper()"]),
-    keys=st.lists(st.sampled_from(NAMES)),
-)
-def test_quick_look_ups_agree_with_the_sandbox(owner, name, use, keys):
-    source = "{% for m in messages %}{{ " + use.replace("X", f"{owner}.{name}") + " }}{% endfor %}"
-    messages = [dict.fromkeys(keys, "v") | user("a")] * 2
-
-    def outcome(render):
-        try:
-            return render()
-        except Exception as error:
-            return type(error)
-
-    expected = outcome(lambda: render_jinja_template([messages], chat_template=source)[0][0])
-    assert outcome(lambda: environment().from_string(source).render(messages=messages)) == expected
-
-
-def test_the_sandbox_still_guards_the_rest():
-    with pytest.raises(SecurityError):
-        environment().from_string("{{ m.__class__.__mro__ }}").render(m={})
-
-
 @pytest.mark.parametrize("name", ["smollm2", "qwen2", "phi3", "phi4_mini"])
 @given(
     turns=st.lists(st.tuples(st.sampled_from(["user", "system"]), TEXTS, st.booleans()), max_size=6)
 )
 def test_leaving_out_the_middle_of_a_chat_changes_no_appended_id(model_with, name, turns):
     chat = pipeline_of(model_with(name)).chat
-    template = chat._dialect(None).template
+    template = chat._templates.get(has_tools=False).jinja
 
     def run():
         state, chunks = None, []
@@ -95,13 +64,13 @@ def test_leaving_out_the_middle_of_a_chat_changes_no_appended_id(model_with, nam
             chunks.append(ids)
         return chunks
 
-    assert template.is_local
+    assert template.has_independent_messages
     quick = run()
-    template.is_local = False
+    template.has_independent_messages = False
     try:
         assert quick == run()
     finally:
-        del template.is_local
+        del template.has_independent_messages
 
 
 @pytest.mark.parametrize(
@@ -120,7 +89,7 @@ def test_leaving_out_the_middle_of_a_chat_changes_no_appended_id(model_with, nam
     ],
 )
 def test_a_template_that_can_look_back_is_rendered_whole(source):
-    assert not Template(source, {}).is_local
+    assert not JinjaTemplate(source, {}).has_independent_messages
 
 
 @given(

@@ -191,12 +191,24 @@ def sweep(outcomes, tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("name", trl_templates())
+# One template for each way of ending a turn or printing a call. The others are marked slow.
+QUICK = {"qwen3", "gemma3", "gemma4", "glm4moe", "gptoss", "llama3_1", "olmo3_instruct", "phi3"}
+QUICK |= {"cohere2", "laguna", "deepseekv3", "mistral_large_4", "smollm2", "idefics3"}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in QUICK else pytest.param(name, marks=pytest.mark.slow)
+        for name in trl_templates()
+    ],
+)
 async def test_each_appended_text_is_what_the_template_puts_after_the_reply(sweep, name):
     ended, cut_short, _ = await sweep(name)
     assert {ended, cut_short} <= {"equal", "rewrites"}
 
 
+@pytest.mark.slow
 async def test_the_counts_reach_the_targets_and_are_those_in_the_docs(sweep):
     results = [await sweep(name) for name in trl_templates()]
     counts = [Counter(column) for column in zip(*results, strict=True)]
@@ -204,6 +216,6 @@ async def test_the_counts_reach_the_targets_and_are_those_in_the_docs(sweep):
     assert counts[0]["equal"] + counts[0]["rewrites"] >= 100
     assert counts[0]["equal"] >= 50
 
-    page = (Path(__file__).parents[3] / "docs" / "chat.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[4] / "docs" / "chat-sessions.md").read_text(encoding="utf-8")
     for count in counts:
         assert f"| {count['equal']} | {count['rewrites']} | {count['refused']} |" in page, counts

@@ -1,51 +1,50 @@
-"""Masked text to ids: the template's control tokens become ids, and content stays text."""
+"""Tokenizes masked text: only the template's own control tokens become control ids."""
 
 import threading
 from collections import Counter
-from collections.abc import Callable
-from functools import partial
 
 from promptwire.inputs import InputError
-from promptwire.preprocess._chat.controls import ControlTokens
-from promptwire.preprocess._chat.prefixes import PrefixCache
-from promptwire.preprocess._chat.twin import Twin
+from promptwire.preprocess._chat.guard.control_tokens import ControlTokens
+from promptwire.preprocess._chat.guard.prefix_cache import PrefixCache
+from promptwire.preprocess._chat.guard.renamed_tokenizer import RenamedTokenizer
 from promptwire.preprocess._tokenize import TextTokenizer
 
-_MAX_TWIN_CHARS = 2**20
+_MAX_RENAMED_CHARS = 2**20
 
 
 class ChatEncoder:
+    """Tokenizes rendered chats. With `trusted`, content may produce control ids."""
+
     def __init__(self, tokenizer: TextTokenizer, controls: ControlTokens) -> None:
         self._tokenizer = tokenizer
         self._controls = controls
         self._backend = getattr(tokenizer.reference, "backend_tokenizer", None)
-        # Any character that the vocabulary lacks gives the unknown token, so it is no forgery.
+        # Any character that the vocabulary lacks gives the unknown token, so that is not guarded.
         unknown = tokenizer.reference.unk_token_id
         is_end = unknown == tokenizer.reference.eos_token_id
         self._guarded_ids = frozenset(controls.texts) - (set() if is_end else {unknown})
         self._normalises = self._backend is None or self._backend.normalizer is not None
         self._prefixes = PrefixCache(tokenizer, controls, self._backend)
-        self._twin: Twin | None = None
+        self._renamed: RenamedTokenizer | None = None
         self._lock = threading.Lock()
 
-    def encode_whole(self, masked: str, salt: str | None, *, trusted: bool) -> list[int]:
-        """The ids of a whole chat, which may be an earlier one with more turns."""
-        return self._encode(masked, trusted, lambda text: self._prefixes.encode(text, salt))
-
-    def encode(self, masked: str, *, trusted: bool) -> list[int]:
-        """The ids of a text that starts a prompt, or starts with a control token."""
-        return self._encode(
-            masked, trusted, partial(self._tokenizer.encode, add_special_tokens=False)
-        )
-
-    def _encode(
-        self, masked: str, trusted: bool, tokenize: Callable[[str], list[int]]
+    def encode(
+        self, masked: str, *, trusted: bool, cache: bool = False, salt: str | None = None
     ) -> list[int]:
+        """The ids of a text that starts a prompt, or starts with a control token.
+
+        With `cache`, the ids of a recent chat that starts the text are reused, if it had this salt.
+        """
         if self._controls.hides_token(masked):
             return self._encode_guarded(masked)
-        ids = tokenize(self._controls.unmask(masked))
+        text = self._controls.unmask(masked)
+        ids = self._prefixes.encode(text, salt) if cache else self._prefixes.encode_uncached(text)
         # A normaliser can make a token from text that does not spell it, such as wide brackets.
-        if self._normalises and not trusted and self._count(ids) - self._count_spelt(masked):
+        if (
+            self._normalises
+            and not trusted
+            and self._count_control_ids(ids) - self._count_spelt(masked)
+        ):
             return self._encode_guarded(masked)
         return ids
 
@@ -62,16 +61,16 @@ class ChatEncoder:
         return self._encode_plain(self._controls.unmask(masked[:cut])) + rest
 
     def _encode_guarded(self, masked: str) -> list[int]:
+        """The ids of a text whose content would otherwise produce a control id."""
         controls = self._controls
         pieces = controls.split(masked)
         pieces[::2] = map(controls.unmask, pieces[::2])
-        # The twin takes a text whole, which for a long one costs far more memory than pieces do.
-        if self._backend is not None and sum(map(len, pieces)) <= _MAX_TWIN_CHARS:
-            twin = self._get_twin()
-            ids = twin.encode(
-                "".join(twin.spellings[p] if i % 2 else p for i, p in enumerate(pieces))
-            )
-            if self._count(ids) == self._count_spelt(masked):
+        # The renamed tokenizer takes a text whole, which needs too much memory for a long one.
+        if self._backend is not None and sum(map(len, pieces)) <= _MAX_RENAMED_CHARS:
+            with self._lock:
+                self._renamed = self._renamed or RenamedTokenizer(self._backend, controls.ids)
+            ids = self._renamed.encode(pieces)
+            if self._count_control_ids(ids) == self._count_spelt(masked):
                 return ids
         ids = []
         for i, piece in enumerate(pieces):
@@ -79,7 +78,7 @@ class ChatEncoder:
         return ids
 
     def _encode_plain(self, text: str) -> list[int]:
-        """Ids with no control id among them, for any tokenizer, by cutting the text if need be."""
+        """Ids with no control id among them. The text is split wherever one would form."""
         if not text:
             return []
         ids = self._tokenizer.encode_continuation(text)
@@ -95,15 +94,10 @@ class ChatEncoder:
         spans = zip([0, *cuts], [*cuts, len(text)], strict=True)
         return [token for start, end in spans for token in self._encode_plain(text[start:end])]
 
-    def _count(self, ids: list[int]) -> Counter[int]:
+    def _count_control_ids(self, ids: list[int]) -> Counter[int]:
         return Counter(filter(self._guarded_ids.__contains__, ids))
 
     def _count_spelt(self, masked: str) -> Counter[int]:
-        return self._count([self._controls.ids[text] for text in self._controls.find(masked)])
-
-    def _get_twin(self) -> Twin:
-        with self._lock:
-            if self._twin is None:
-                assert self._backend is not None
-                self._twin = Twin(self._backend, self._controls.ids)
-            return self._twin
+        return self._count_control_ids(
+            [self._controls.ids[text] for text in self._controls.find(masked)]
+        )

@@ -331,7 +331,7 @@ def test_a_saved_session_refuses_another_template(talk, pre, tmp_path):
         other.bridge.load_session(tmp_path / "chat.json").complete({"messages": [user("b")]})
 
 
-SAVED = json.loads((Path(__file__).parents[2] / "data" / "chat_state_v1.json").read_text())
+SAVED = json.loads((Path(__file__).parents[3] / "data" / "chat_state_v1.json").read_text())
 
 
 def test_the_first_version_of_the_saved_state_still_opens():

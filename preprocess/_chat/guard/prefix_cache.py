@@ -1,10 +1,12 @@
-"""The ids of recent chats, so that a chat which has only grown is not tokenized again."""
+"""Caches the ids of recent chats, so that only the new text of a longer chat is tokenized."""
 
 import itertools
 import threading
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from promptwire.preprocess._chat.controls import ControlTokens
+from tokenizers import Tokenizer
+
+from promptwire.preprocess._chat.guard.control_tokens import ControlTokens
 from promptwire.preprocess._tokenize import TextTokenizer
 
 _MAX_ENTRIES = 16
@@ -16,35 +18,40 @@ _TAIL_IDS = 64
 class _Prefix(NamedTuple):
     salt: str | None
     text: str
-    """It ends with a control token."""
+    """The start of a rendered chat, up to and including a control token."""
     cut: int
     """Where that token starts."""
     ids: list[int]
-    """The ids of the text before that token. Never handed out."""
+    """The ids of the text before that token. Callers get only copies."""
 
 
 class PrefixCache:
-    """A tokenizer splits text at added tokens first, so the text before one keeps its ids."""
+    """A small cache of chat prefixes and their ids.
 
-    def __init__(self, tokenizer: TextTokenizer, controls: ControlTokens, backend: Any) -> None:
+    A tokenizer first splits text at added tokens, so the ids before one do not depend on the rest.
+    """
+
+    def __init__(
+        self, tokenizer: TextTokenizer, controls: ControlTokens, backend: Tokenizer | None
+    ) -> None:
         self._tokenizer = tokenizer
-        self._cuts = {} if backend is None else _safe_cuts(backend, controls)
+        self._split_tokens = {} if backend is None else _safe_split_tokens(backend, controls)
         self._recent: tuple[_Prefix, ...] = ()
         self._lock = threading.Lock()
 
     def encode(self, text: str, salt: str | None) -> list[int]:
         """What the tokenizer gives for the text, with no special tokens added."""
-        if not self._cuts or not _MIN_CHARS <= len(text) <= _MAX_CHARS:
-            return self._encode(text)
+        if not self._split_tokens or not _MIN_CHARS <= len(text) <= _MAX_CHARS:
+            return self.encode_uncached(text)
         known = next((p for p in self._recent if p.salt == salt and text.startswith(p.text)), None)
         start, before = (known.cut, known.ids) if known else (0, [])
-        ids = before + self._encode(text[start:])
+        ids = before + self.encode_uncached(text[start:])
 
         for position in range(len(ids) - 1, max(len(ids) - _TAIL_IDS, len(before)), -1):
-            if (token := self._cuts.get(ids[position])) is not None:
+            if (token := self._split_tokens.get(ids[position])) is not None:
                 cut = text.rfind(token)
                 # A normaliser can make the id from other text, so the split is checked.
-                if cut < 0 or self._encode(text[cut:]) != ids[position:]:
+                if cut < 0 or self.encode_uncached(text[cut:]) != ids[position:]:
                     break
                 prefix = _Prefix(salt, text[: cut + len(token)], cut, ids[:position])
                 with self._lock:
@@ -53,12 +60,12 @@ class PrefixCache:
                 break
         return ids
 
-    def _encode(self, text: str) -> list[int]:
+    def encode_uncached(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False)
 
 
-def _safe_cuts(backend: Any, controls: ControlTokens) -> dict[int, str]:
-    """The control tokens that are matched wherever they are spelt, whatever is around them."""
+def _safe_split_tokens(backend: Tokenizer, controls: ControlTokens) -> dict[int, str]:
+    """The control tokens that the tokenizer always matches, whatever text is around them."""
     added = backend.get_added_tokens_decoder()
     if backend.encode_special_tokens or any(token.single_word for token in added.values()):
         return {}

@@ -1,9 +1,10 @@
-"""What a session remembers of its chat, besides the ids."""
+"""What a session remembers of its chat besides the ids, and the JSON form of that."""
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from datetime import datetime
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 from promptwire.inputs import InputError
 from promptwire.inputs._values import (
@@ -16,7 +17,7 @@ from promptwire.inputs._values import (
     check_name,
     check_text,
 )
-from promptwire.preprocess._chat.template import Message, Options
+from promptwire.preprocess._chat.render import Message, Options
 
 _VERSION = 1
 _KEYS = frozenset(
@@ -26,39 +27,59 @@ _KEYS = frozenset(
 
 
 class Reply(NamedTuple):
-    """An assistant's turn that exists as ids."""
+    """An assistant's turn that the session holds as ids, and not as a message."""
 
     prompt: str = ""
     """The end of the text before it, which may have opened its reasoning."""
     prefill: str = ""
-    """Its start, where the caller wrote that as a message."""
+    """Its start, if the caller gave that with `continue_final_message`."""
     ids: tuple[int, ...] = ()
+
+    @property
+    def prefix(self) -> str:
+        return self.prompt + self.prefill
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.ids or self.prefill)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ChatState:
-    """Never changed in place, so that forks share it."""
+    """The state of a session's chat. It is immutable, so that forks can share it."""
 
     template: str
     """The template's digest."""
     options: Options
     messages: tuple[Message, ...] = ()
-    """Without media, and with a stand-in for each reply: a template may refuse a model's text."""
+    """The history without media. Replies are dummy messages: a template may raise on their text."""
     replies: tuple[tuple[int, Reply], ...] = ()
-    """Each closed reply, with the index of its stand-in."""
+    """Each finished reply, with the index of its dummy message."""
     reply: Reply | None = None
-    """The turn that the context ends in, if that is the model's."""
-    held: str = ""
-    """Text that ends the rendering only while no message follows, and so is not in the context."""
+    """The assistant's turn that is still open, if the context ends in one."""
+    withheld: str = ""
+    """Text left out of the context because it ends the rendering only while no message follows."""
     last_id: int | None = None
     first: bool = True
     """Whether the chat starts the context."""
 
     @property
-    def tools(self) -> list[Message] | None:
+    def tools(self) -> list[dict[str, object]] | None:
         return self.options.tools
 
-    def to_json(self) -> dict[str, Any]:
+    def with_reply_ids(self, ids: Sequence[int]) -> "ChatState":
+        """The state with these ids added to the assistant's open turn.
+
+        They are sampled ids, or those of a chunk that is not a chat.
+        """
+        if not ids:
+            return self
+        prompt, prefill, earlier = self.reply or Reply()
+        reply = Reply(prompt, prefill, (*earlier, *ids))
+        return dataclasses.replace(self, reply=reply, last_id=ids[-1])
+
+    def to_json(self) -> dict[str, object]:
+        """The state as JSON values. Raises `InputError` if the chat has a value of another type."""
         now = self.options.now
         value = {
             "version": _VERSION,
@@ -69,18 +90,18 @@ class ChatState:
             "messages": self.messages,
             "replies": [{"index": index, **reply._asdict()} for index, reply in self.replies],
             "reply": self.reply and self.reply._asdict(),
-            "held": self.held,
+            "held": self.withheld,
             "last_id": self.last_id,
             "first": self.first,
         }
         try:
-            plain: dict[str, Any] = json.loads(json.dumps(value))
+            return dict(json.loads(json.dumps(value)))
         except (TypeError, ValueError) as error:
             raise InputError(f"the chat cannot be saved as JSON: {error}") from error
-        return plain
 
     @classmethod
     def from_json(cls, value: object) -> Self:
+        """The state that `to_json` saved. Raises `InputError` if it is damaged or too new."""
         saved = check_mapping(value, "chat")
         if (version := check_int(saved.get("version"), "chat.version")) != _VERSION:
             raise InputError(f"chat.version is {version}, but this promptwire reads {_VERSION}")
@@ -99,8 +120,7 @@ class ChatState:
         messages = _dicts(saved["messages"], "chat.messages")
         if not messages:
             raise InputError("chat.messages is empty")
-        for i, message in enumerate(messages):
-            _check_message(message, f"chat.messages[{i}]")
+        history = tuple(_message(item, f"chat.messages[{i}]") for i, item in enumerate(messages))
         replies = tuple(
             (
                 check_int(reply.get("index"), f"chat.replies[{i}].index", 0, len(messages) - 1),
@@ -112,21 +132,21 @@ class ChatState:
         return cls(
             template=check_name(saved["template"], "chat.template"),
             options=Options(tools, variables, now),
-            messages=tuple(messages),
+            messages=history,
             replies=replies,
             reply=None if saved["reply"] is None else _reply(saved["reply"], "chat.reply"),
-            held=check_text(saved["held"], "chat.held"),
+            withheld=check_text(saved["held"], "chat.held"),
             last_id=None if last_id is None else check_int(last_id, "chat.last_id", -1),
             first=check_bool(saved["first"], "chat.first"),
         )
 
 
-def _dicts(value: object, path: str) -> list[Message]:
+def _dicts(value: object, path: str) -> list[dict[str, object]]:
     items = check_list(value, path, "dicts")
     return [dict(check_mapping(item, f"{path}[{i}]")) for i, item in enumerate(items)]
 
 
-def _check_message(message: Message, path: str) -> None:
+def _message(message: dict[str, object], path: str) -> Message:
     check_name(message.get("role"), f"{path}.role")
     if message.get("tool_calls") is not None:
         _dicts(message["tool_calls"], f"{path}.tool_calls")
@@ -135,6 +155,7 @@ def _check_message(message: Message, path: str) -> None:
         for i, part in enumerate(_dicts(content, f"{path}.content")):
             if check_name(part.get("type"), f"{path}.content[{i}].type") == "text":
                 check_text(part.get("text"), f"{path}.content[{i}].text")
+    return cast(Message, message)
 
 
 def _reply(value: object, path: str) -> Reply:
