@@ -1,9 +1,8 @@
-"""Many engines on a Ray cluster: a stage for Ray Data, and batch runs."""
+"""Run many engines on a Ray cluster: batch runs, and a stage for Ray Data."""
 
 from promptwire.inputs._system import needs_extra
 
 with needs_extra("ray", "Running on Ray"):
-    from promptwire.batch._ray_run import run_batch
-    from promptwire.batch._ray_stage import Generate
+    from promptwire.batch._ray import Generate, run_batch
 
 __all__ = ["Generate", "run_batch"]

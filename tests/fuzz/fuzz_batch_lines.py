@@ -14,15 +14,16 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["promptwire.inputs", "promptwire.batch"]):
-    from promptwire.batch._records import error_record
+    from promptwire.batch._input import InputFile
+    from promptwire.batch._records import Record, error_record
     from promptwire.batch._rows import read_row
-    from promptwire.batch._source import Source
+    from promptwire.batch._runner import Job
     from promptwire.inputs import InputError, Limits, SamplingParams
     from promptwire.inputs._checks.processed import checked_request
 
 DATA = Path(__file__).parents[1] / "data"
 LIMITS = Limits(max_image_pixels=10**5, max_token_ids=10**5)
-DEFAULTS = SamplingParams()
+JOB = Job(SamplingParams())
 
 
 def read(file, data):
@@ -32,20 +33,23 @@ def read(file, data):
     file.write(data)
     file.flush()
     try:
-        source = Source(file, "the file")
+        source = InputFile(file, "the file")
     except InputError:
         return
     lines = list(source.lines())
     assert len({line.number for line in lines}) == source.count
     for line in lines:
-        label = {}
+        row = read_row(line, JOB, LIMITS)
+        if isinstance(row, Record):
+            (text,) = row.json.encode().splitlines()
+            if "id" in (record := json.loads(text)):
+                assert record["id"] == json.loads(line.text.removeprefix("\ufeff"))["id"]
+            continue
         try:
-            row = read_row(line, LIMITS)
-            label = row.label
-            checked_request(row.request(DEFAULTS, LIMITS)[0], "", LIMITS)
+            checked_request(row.prompt, "", LIMITS)
         except InputError as error:
-            (text,) = error_record(line.number, label, error).json.encode().splitlines()
-            assert json.loads(text).get("id") == label.get("id")
+            (text,) = error_record(line.number, row.label, error).json.encode().splitlines()
+            assert json.loads(text).get("id") == row.label.get("id")
 
 
 if __name__ == "__main__":

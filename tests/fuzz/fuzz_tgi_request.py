@@ -13,13 +13,14 @@ import atheris
 with atheris.instrument_imports(include=["promptwire"]):
     from promptwire import InputError, UnsupportedError
     from promptwire.engine_bridge import Capabilities
+    from promptwire.server._http import HttpError
+    from promptwire.server._http.app import parse_body
     from promptwire.tgi import RequestLimits
-    from promptwire.tgi._http import as_refusal
-    from promptwire.tgi._request import Parameters, read_body, read_request
+    from promptwire.tgi._request import PARAMETER_NAMES, read_request
     from promptwire.tgi._sampling import TGI_DEFAULTS, sequence_params
 
 ENGINE = Capabilities(name="any", extra_args=frozenset({"typical_p"}))
-KEYS = [*Parameters.__dataclass_fields__, "type", "value", "schema", "name", "$ref"]
+KEYS = [*PARAMETER_NAMES, "type", "value", "schema", "name", "$ref"]
 ATOMS = [None, True, False, 0, 1, 2, -1, 0.5, 1e308, 5e-324, 2**63, 2**64 - 1, 10**400]
 ATOMS += ["", "poet", "json", "regex", "json_schema", "#", "{}", "\ud800", {"\udc00": 1}]
 SEEDS = [
@@ -41,10 +42,13 @@ def tree(data, depth):
 
 def check(body):
     try:
-        request = read_request(read_body(body), RequestLimits())
+        request = read_request(parse_body(body), RequestLimits())
         sequences = sequence_params(request, TGI_DEFAULTS, ENGINE, {"poet": "x"}, max_tokens=8)
     except (InputError, UnsupportedError) as error:
-        assert json.loads(as_refusal(error).response().body)["error_type"] == "validation"
+        assert (
+            json.loads(HttpError.from_exception(error).response().body)["error_type"]
+            == "validation"
+        )
         return
     assert len(sequences) == request.parameters.best_of
     assert all(params.lora_adapter in (None, "x") for params in sequences)

@@ -1,19 +1,17 @@
 """`promptwire batch`: run a JSON Lines file of prompts."""
 
-from __future__ import annotations
-
 import asyncio
-from typing import TYPE_CHECKING, Any, Literal, cast
+from contextlib import aclosing
+from typing import Unpack, cast
 
 import click
 
+from promptwire import batch
 from promptwire._cli.options import ModelOptions, SamplingOptions, model_options, sampling_options
 from promptwire._terminal import printable
+from promptwire.engine_bridge import BridgeOptions
 from promptwire.inputs import SamplingParams
 from promptwire.inputs._json import decode, params_from_fields, parse
-
-if TYPE_CHECKING:
-    from promptwire.batch import BatchSummary, LineError, RunOptions
 
 _SHOWN_ERRORS = 5
 _COUNT = click.IntRange(1)
@@ -32,7 +30,12 @@ _COUNT = click.IntRange(1)
 @click.option("--max-length", type=_COUNT, metavar="N", help="The limit on a prompt's tokens.")
 @click.option("--truncate", type=click.Choice(["left", "right"]), help="Cut a longer prompt here.")
 @click.option(
-    "--concurrency", type=_COUNT, metavar="N", help="Lines at once for each engine.  [default: 128]"
+    "--concurrency",
+    type=_COUNT,
+    metavar="N",
+    default=batch.DEFAULT_CONCURRENCY,
+    show_default=True,
+    help="Lines at once for each engine.",
 )
 @click.option(
     "--skip-line",
@@ -53,19 +56,14 @@ def command(
     source: str,
     output: str | None,
     check: bool,
-    overwrite: bool,
     model: ModelOptions,
     sampling: SamplingOptions,
     fields: str | None,
-    max_length: int | None,
-    truncate: Literal["left", "right"] | None,
-    concurrency: int | None,
-    skip_lines: tuple[int, ...],
-    progress: bool,
     address: str | None,
     ray_actors: int | None,
     ray_cpus: float | None,
     ray_gpus: float | None,
+    **options: Unpack[batch.RunOptions],
 ) -> None:
     """Run a JSON Lines file of prompts, and resume after a crash.
 
@@ -76,15 +74,13 @@ def command(
         raise click.UsageError("--ray-actors, --ray-cpus and --ray-gpus need --ray")
     params = _params(model, sampling, fields)
     if check:
-        from promptwire.batch import check_batch
-
-        summary = check_batch(
+        summary = batch.check_batch(
             model.preprocessor(),
             source,
             params,
-            max_length=max_length,
-            truncate=truncate,
-            progress=progress,
+            max_length=options["max_length"],
+            truncate=options["truncate"],
+            progress=options["progress"],
             on_error=_show_error,
         )
         click.echo(
@@ -97,17 +93,8 @@ def command(
             "give the results' file with -o, or only check the input with --check"
         )
 
-    options: RunOptions = {
-        "max_length": max_length,
-        "truncate": truncate,
-        "skip_lines": skip_lines,
-        "overwrite": overwrite,
-        "progress": progress,
-    }
-    if concurrency is not None:
-        options["concurrency"] = concurrency
     if address is None:
-        summary = asyncio.run(_run_here(model, source, output, params, options))
+        summary = asyncio.run(_run_locally(model, source, output, params, options))
     else:
         from promptwire.ray import run_batch
 
@@ -120,7 +107,7 @@ def command(
             address=address,
             actors=ray_actors,
             actor_options={key: value for key, value in resources.items() if value is not None},
-            bridge_options=cast(Any, model.bridge_keywords()),
+            bridge_options=cast(BridgeOptions, model.bridge_keywords()),
             **options,
         )
     _report(summary, output)
@@ -130,31 +117,26 @@ def _params(model: ModelOptions, sampling: SamplingOptions, text: str | None) ->
     params = sampling.params(None, model.profile)
     if text is None:
         return params
-    place = "--sampling-params"
-    fields = decode(parse(text, place), place)
+    flag = "--sampling-params"
+    fields = decode(parse(text, flag), flag)
     if isinstance(fields, dict) and (both := sorted(fields.keys() & sampling.given.keys())):
-        raise click.UsageError(f"{both[0]} is set by its own flag and by {place}; give one of them")
-    changed = params_from_fields(fields, place, params)
+        raise click.UsageError(f"{both[0]} is set by its own flag and by {flag}; give one of them")
+    changed = params_from_fields(fields, flag, params)
     return changed.replace(extra_args={**params.extra_args, **changed.extra_args})
 
 
-async def _run_here(
-    model: ModelOptions, source: str, output: str, params: SamplingParams, options: RunOptions
-) -> BatchSummary:
-    from promptwire.batch import run_batch_async
-
-    bridge = model.async_bridge()
-    try:
-        return await run_batch_async(bridge, source, output, params, **options)
-    finally:
-        await bridge.aclose()
+async def _run_locally(
+    model: ModelOptions, source: str, output: str, params: SamplingParams, options: batch.RunOptions
+) -> batch.BatchSummary:
+    async with aclosing(model.async_bridge()) as bridge:
+        return await batch.run_batch_async(bridge, source, output, params, **options)
 
 
-def _show_error(error: LineError) -> None:
+def _show_error(error: batch.LineError) -> None:
     click.echo(printable(f"line {error.line}: {' '.join(error.message.splitlines())}"), err=True)
 
 
-def _report(summary: BatchSummary, output: str) -> None:
+def _report(summary: batch.BatchSummary, output: str) -> None:
     for error in summary.errors[:_SHOWN_ERRORS]:
         _show_error(error)
     earlier = f" ({summary.resumed:,} from an earlier run)" if summary.resumed else ""

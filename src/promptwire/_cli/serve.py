@@ -5,7 +5,6 @@ import dataclasses
 import ipaddress
 import os
 from collections.abc import Sequence
-from contextlib import aclosing
 
 import click
 
@@ -13,10 +12,10 @@ from promptwire._cli.options import ModelOptions, model_options
 from promptwire._option_groups import Callback, add_group
 from promptwire._terminal import printable
 from promptwire.inputs._system import needs_extra
-from promptwire.tgi._limits import RequestLimits
+from promptwire.tgi import RequestLimits, add_routes
 
 _KEY_VARIABLE = "PROMPTWIRE_SERVE_API_KEY"
-_LIMITS = {
+_LIMIT_HELP = {
     "max_concurrent_requests": "Requests past this many get a 429.",
     "payload_limit": "The most bytes in a body.",
     "max_best_of": "The largest best_of.",
@@ -35,7 +34,7 @@ def _limit_options(command: Callback) -> Callback:
             metavar="N",
             default=default,
             show_default=True,
-            help=_LIMITS[name],
+            help=_LIMIT_HELP[name],
         )
         for name, default in dataclasses.asdict(RequestLimits()).items()
     ]
@@ -76,15 +75,14 @@ def command(
 ) -> None:
     """Answer Text Generation Inference (TGI) clients."""
     with needs_extra("serve", "promptwire serve"):
-        from promptwire.tgi._app import Routes
-        from promptwire.tgi._server import bound_socket, serve
+        from promptwire.server._http import Server, bound_socket, serve_until_signal
 
-    # Read by hand: click takes an empty variable for none, which would leave the server open.
+    # click's `envvar` treats an empty variable as unset, which would leave the server open.
     api_key = os.environ.get(_KEY_VARIABLE) if api_key is None else api_key
     if not host:
         raise click.UsageError("--host is empty; 0.0.0.0 stands for every address")
-    bridge = model.async_bridge()
-    routes = Routes(bridge, limits, _named(adapters), api_key)
+    server = Server(model.async_bridge(), limits, api_key)
+    add_routes(server, _adapters_by_name(adapters))
 
     with bound_socket(host, port) as listener:
         address, port = listener.getsockname()[:2]
@@ -95,24 +93,13 @@ def command(
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
 
         def announce() -> None:
-            engine = bridge.capabilities.name
+            engine = server.bridge.capabilities.name
             click.echo(f"Serving {printable(model.name)} on {engine} at {url}", err=True)
 
-        async def run() -> None:
-            async with aclosing(bridge):
-                await routes.start()
-                await serve(
-                    routes.app,
-                    listener,
-                    drain_seconds=drain_timeout,
-                    on_ready=announce,
-                    fail_requests=bridge.aclose,
-                )
-
-        asyncio.run(run())
+        asyncio.run(serve_until_signal(server, listener, drain_timeout, announce))
 
 
-def _named(adapters: Sequence[str]) -> dict[str, str]:
+def _adapters_by_name(adapters: Sequence[str]) -> dict[str, str]:
     named: dict[str, str] = {}
     for text in adapters:
         name, equals, adapter = text.partition("=")

@@ -6,10 +6,10 @@ from typing import Unpack
 from typing_extensions import TypedDict
 
 from promptwire.batch._blocking import run_on, run_on_new_loop
-from promptwire.batch._check import check
+from promptwire.batch._check import check_file
+from promptwire.batch._input import FilePath
 from promptwire.batch._records import BatchSummary, LineError
-from promptwire.batch._runner import DEFAULT_CONCURRENCY, Job, run
-from promptwire.batch._source import FilePath
+from promptwire.batch._runner import DEFAULT_CONCURRENCY, Job, Worker, run
 from promptwire.batch._worker import BridgeWorker
 from promptwire.engine_bridge import AsyncBridge, Bridge
 from promptwire.inputs import InputError, SamplingParams
@@ -26,20 +26,18 @@ from promptwire.preprocess._prepare import Side
 
 
 class RunOptions(TypedDict, total=False):
+    """The keyword options of `run_batch`, which describes them."""
+
     max_length: int | None
     truncate: Side | None
     concurrency: int
-    """How many lines one engine is given at once."""
     skip_lines: Iterable[int]
-    """Lines that get an error record and are not sent, such as one that crashes the engine."""
     overwrite: bool
-    """Start again, whatever the output holds."""
     progress: bool
-    """Show a progress bar on standard error."""
 
 
-class Run:
-    """A run's checked options."""
+class CheckedOptions:
+    """A run's options after their checks, with the defaults filled in."""
 
     def __init__(self, params: SamplingParams | None, options: RunOptions) -> None:
         check_keys(options, RunOptions.__annotations__, noun="option")
@@ -49,11 +47,15 @@ class Run:
             options.get("truncate"),
             frozenset(check_ids(list(options.get("skip_lines", ())), "skip_lines", low=1)),
         )
-        self.concurrency = check_int(
-            options.get("concurrency", DEFAULT_CONCURRENCY), "concurrency", 1, 2**16
-        )
+        concurrency = options.get("concurrency", DEFAULT_CONCURRENCY)
+        self.concurrency = check_int(concurrency, "concurrency", 1, 2**16)
         self.overwrite = check_bool(options.get("overwrite", False), "overwrite")
         self.progress = check_bool(options.get("progress", True), "progress")
+
+    async def run(self, worker: Worker, input: FilePath, output: FilePath) -> BatchSummary:
+        return await run(
+            worker, self.job, input, output, overwrite=self.overwrite, progress=self.progress
+        )
 
 
 def run_batch(
@@ -63,12 +65,31 @@ def run_batch(
     params: SamplingParams | None = None,
     **options: Unpack[RunOptions],
 ) -> BatchSummary:
-    """Run a JSON Lines file of prompts, and write a result for each line, in order.
+    """Run a JSON Lines file of prompts, and write one result for each line, in order.
 
-    If `output` holds a part of the same run, the run goes on from there. A bad line gives an error
-    record, which `BatchSummary.failed` counts. A failure of the engine or the disk is raised, and
-    leaves the run resumable. A line's `sampling_params` change single fields of `params`, which
-    default to the bridge's.
+    If `output` holds part of the same run, the run resumes from there. A bad line gets an error
+    record and does not stop the run.
+
+    Args:
+        bridge: Runs the prompts. It is left open.
+        input: The file of prompts, which may be gzipped. `"-"` is standard input.
+        output: The file of results. The run's settings are stored beside it.
+        params: The sampling parameters, by default the bridge's. A line's `sampling_params`
+            replace single fields.
+        **options: `max_length` and `truncate` are as for `Bridge.complete`. `concurrency` is how
+            many lines the engine is given at once (128). `skip_lines` are line numbers that get
+            an error record and are not sent. `overwrite=True` starts again, whatever `output`
+            holds. `progress=False` hides the progress bar on standard error.
+
+    Returns:
+        The totals over the whole file, including the rows of earlier runs.
+
+    Raises:
+        InputError: An option is invalid, the input is not JSON Lines, or the output cannot be
+            resumed with this input and these settings.
+        UnsupportedError: The engine cannot apply `params`, or a line needs a missing library.
+        EngineError: The engine failed. The run can be resumed.
+        OSError: A file cannot be read or written. The run can be resumed.
     """
     if not isinstance(bridge, Bridge):
         raise InputError(
@@ -84,14 +105,14 @@ async def run_batch_async(
     params: SamplingParams | None = None,
     **options: Unpack[RunOptions],
 ) -> BatchSummary:
-    """`run_batch` on an `AsyncBridge`, which is started only once the files have been checked."""
+    """`run_batch` for an `AsyncBridge`, with the same arguments, result and errors.
+
+    A bridge that has not started is started only after both files have been checked.
+    """
     if not isinstance(bridge, AsyncBridge):
         raise InputError(f"run_batch_async takes an AsyncBridge, not {describe(bridge)}")
-    plan = Run(bridge.sampling_params if params is None else params, options)
-    worker = BridgeWorker(bridge, plan.concurrency)
-    return await run(
-        worker, plan.job, input, output, overwrite=plan.overwrite, progress=plan.progress
-    )
+    checked = CheckedOptions(bridge.sampling_params if params is None else params, options)
+    return await checked.run(BridgeWorker(bridge, checked.concurrency), input, output)
 
 
 @checks_keywords
@@ -107,9 +128,24 @@ def check_batch(
 ) -> BatchSummary:
     """Check every line against the model and count its tokens, with no engine and no output.
 
-    `on_error` is called for each bad line, in order; the summary keeps only the first 100.
+    Args:
+        preprocessor: The model's preprocessor.
+        input: The file of prompts, as for `run_batch`.
+        params: The sampling parameters that the run would use.
+        max_length: The limit on a prompt's tokens.
+        truncate: The side on which a longer prompt is cut. By default it is an error.
+        progress: Show a progress bar on standard error.
+        on_error: Called for each bad line, in order. The summary keeps only the first 100.
+
+    Returns:
+        The totals over the file. `generated_tokens` and `resumed` are 0.
+
+    Raises:
+        InputError: An option is invalid, or the input is not JSON Lines.
+        UnsupportedError: A line needs a missing library.
+        OSError: The input cannot be read.
     """
     if not isinstance(preprocessor, InputPreprocessor):
         raise InputError(f"check_batch takes an InputPreprocessor, not {describe(preprocessor)}")
     job = Job(SamplingParams() if params is None else params, max_length, truncate)
-    return run_on_new_loop(check(preprocessor, job, input, progress=progress, on_error=on_error))
+    return run_on_new_loop(check_file(preprocessor, job, input, progress, on_error))

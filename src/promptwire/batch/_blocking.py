@@ -1,7 +1,7 @@
 """Runs a coroutine from blocking code, even where an event loop is running, as in a notebook."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from contextlib import suppress
 from typing import TypeVar
 
@@ -35,7 +35,3 @@ def run_on_new_loop(coroutine: Coroutine[object, None, _T]) -> _T:
         return run_on(loop, coroutine)
     finally:
         loop.close(lambda: asyncio.sleep(0))
-
-
-def run_alone(work: Callable[[], Coroutine[object, None, _T]]) -> _T:
-    return run_on_new_loop(work())

@@ -1,29 +1,23 @@
-"""A run with no engine: every line is checked and its tokens are counted."""
+"""A dry run: checks every line of a file and counts its tokens, with no engine."""
 
 from collections.abc import AsyncGenerator, Callable
 from contextlib import ExitStack, aclosing
-from typing import Any, get_args
+from typing import get_args
 
-from promptwire.batch._records import BatchSummary, LineError, Record, Tally
-from promptwire.batch._runner import Job, in_order, progress_bar, read_source
-from promptwire.batch._source import FilePath
+from promptwire.batch._input import FilePath
+from promptwire.batch._records import BatchSummary, LineError, Record, add_record
+from promptwire.batch._rows import Row
+from promptwire.batch._runner import Job, in_order, progress_bar, read_input
 from promptwire.batch._worker import BridgeWorker
 from promptwire.engine_bridge import AsyncBridge, Capabilities, EngineOutput, EngineRequest, Feature
-from promptwire.inputs import (
-    EngineError,
-    ProcessorInputs,
-    Prompt,
-    SamplingParams,
-    ids_of,
-    prompt_side,
-)
+from promptwire.inputs import EngineError, SamplingParams, ids_of, prompt_side
 from promptwire.preprocess import InputPreprocessor
 
-_THREADS = 8
+_CONCURRENCY = 8
 
 
-class _AnyEngine:
-    """Declares everything, so that a bridge makes just the checks that hold on every engine."""
+class _PermissiveEngine:
+    """An engine that declares everything, so only the checks that every engine shares can fail."""
 
     capabilities = Capabilities(
         name="absent",
@@ -39,47 +33,42 @@ class _AnyEngine:
         pass
 
 
-class _Checker(BridgeWorker):
-    async def reply(
-        self,
-        line: int,
-        label: dict[str, Any],
-        prompt: Prompt | ProcessorInputs,
-        params: SamplingParams,
-        job: Job,
-    ) -> Record:
+class _CheckingWorker(BridgeWorker):
+    """A worker that checks each row and generates nothing."""
+
+    async def run_row(self, row: Row, job: Job) -> Record:
+        params = _without_extra_args(row.params)
         inputs = await self.bridge.check(
-            prompt, _without_extras(params), max_length=job.prompt_limit, truncate=job.truncate
+            row.prompt, params, max_length=job.prompt_limit, truncate=job.truncate
         )
-        return Record("", line, prompt_tokens=len(ids_of(prompt_side(inputs))))
+        return Record("", row.line, prompt_tokens=len(ids_of(prompt_side(inputs))))
 
 
-def _without_extras(params: SamplingParams) -> SamplingParams:
-    # Only an engine knows its own `extra_args`.
+def _without_extra_args(params: SamplingParams) -> SamplingParams:
+    # Only a real engine knows which `extra_args` it takes.
     return params.replace(extra_args=None) if params.extra_args else params
 
 
-async def check(
+async def check_file(
     preprocessor: InputPreprocessor,
     job: Job,
     path: FilePath,
-    *,
     progress: bool,
     on_error: Callable[[LineError], object] | None,
 ) -> BatchSummary:
-    job = Job(_without_extras(job.params), job.max_length, job.truncate)
-    tally = Tally()
-    async with AsyncBridge(preprocessor, engine=_AnyEngine()) as bridge:
+    job = Job(_without_extra_args(job.params), job.max_length, job.truncate)
+    summary = BatchSummary()
+    async with AsyncBridge(preprocessor, engine=_PermissiveEngine()) as bridge:
         with ExitStack() as stack:
-            source = await read_source(stack, path)
-            worker = _Checker(bridge, _THREADS)
+            source = await read_input(stack, path)
+            worker = _CheckingWorker(bridge, _CONCURRENCY)
             await worker.start(job)
             bar = stack.enter_context(progress_bar(source.count, 0, progress))
             async with aclosing(in_order(worker, job, source.lines())) as records:
                 async for record in records:
-                    tally.add(record)
+                    summary = add_record(summary, record)
                     bar.update()
                     if record.error is not None and on_error is not None:
                         with bar.external_write_mode():
                             on_error(LineError(record.line, record.error))
-    return tally.summary()
+    return summary

@@ -1,17 +1,16 @@
-"""What decides a started bridge's replies. A run resumes only while all of it is the same."""
+"""The model and engine settings that determine replies. A run resumes only if they are equal."""
 
 import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from promptwire.engine_bridge import AsyncBridge
 from promptwire.inputs._values import check_dtype
 from promptwire.preprocess import pipeline_of
 
-# Lowering one of these is how a run that ran out of memory gets to its end.
+# These may change between runs, so that a run that ran out of memory can finish with lower values.
 CAPACITY_OPTIONS = frozenset(
     {
         "block_size",
@@ -37,12 +36,12 @@ _SAMPLES = 16
 _SAMPLE_BYTES = 2**14
 
 
-def identity(bridge: AsyncBridge) -> dict[str, Any]:
-    """Plain values, and digests of what is long. It reads files, so it blocks."""
+def identity(bridge: AsyncBridge) -> dict[str, object]:
+    """A started bridge's settings, with digests for long values. This reads files, so it blocks."""
     options, preprocessor = bridge.options, bridge.preprocessor
     model, pipeline = preprocessor.model, pipeline_of(preprocessor)
     is_folder = os.path.isdir(model.name)
-    # A server's options only say how to reach it, and they hold its secrets.
+    # A server's options only say how to reach it, and may hold its API key.
     engine_options = None if _is_server(options.get("engine")) else options.get("engine_options")
     return {
         "model": os.path.realpath(model.name) if is_folder else model.name,
@@ -65,7 +64,7 @@ def _is_server(engine: object) -> bool:
 
 
 def _commit(name: str, revision: str | None) -> str | None:
-    """The commit that a branch stood for when the model was loaded. No request is made."""
+    """The commit of `revision` in the local hub cache. This makes no network request."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
@@ -75,7 +74,7 @@ def _commit(name: str, revision: str | None) -> str | None:
     return Path(config).parent.name if isinstance(config, str) else revision
 
 
-def _option_digests(options: Mapping[str, Any]) -> dict[str, Any]:
+def _option_digests(options: Mapping[str, object]) -> dict[str, object]:
     return {
         name: value if isinstance(value, bool | int | None) else _digest(value)
         for name, value in options.items()
@@ -84,15 +83,15 @@ def _option_digests(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _digest(value: object) -> str:
-    def spell(other: object) -> str:
+    def stable_repr(other: object) -> str:
         # The default repr holds an address, which differs between runs.
         return type(other).__name__ if " at 0x" in repr(other) else repr(other)
 
-    return hashlib.sha256(json.dumps(value, default=spell).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(value, default=stable_repr).encode()).hexdigest()[:16]
 
 
 def _folder_digest(folder: Path) -> str:
-    """Tells a checkpoint from the next one saved in its place, without reading gigabytes."""
+    """A digest of samples of the weights, which detects a new checkpoint in the same folder."""
     digest = hashlib.sha256()
     for path in sorted(folder.iterdir()):
         if path.suffix in _MODEL_FILES and path.is_file():

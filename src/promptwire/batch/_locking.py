@@ -1,4 +1,4 @@
-"""A lock on an open file, which the system lifts when its process ends, however it ends."""
+"""An exclusive lock on an open file. The system releases it even if the process is killed."""
 
 import errno
 import io
@@ -12,12 +12,12 @@ _held: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
 
 
 def try_lock(file: io.FileIO) -> bool:
-    """Lock the file until it is closed. False if another process, or this one, already has."""
+    """Lock the file until it is closed. Returns False if it is already locked."""
     try:
         if sys.platform == "win32":
             import msvcrt
 
-            # Windows stops others from reading a locked byte, so it is one past any real end.
+            # Windows blocks reads of a locked byte, so lock one far beyond the end of the file.
             file.seek(2**62)
             msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
         else:
@@ -34,7 +34,7 @@ def try_lock(file: io.FileIO) -> bool:
 
 
 def _close_in_child() -> None:
-    # An engine's forked worker can outlive a killed run, and would keep the lock from the next.
+    # An engine's forked worker can outlive a killed run, and its lock would block the next run.
     for file in list(_held):
         file.close()
 

@@ -1,23 +1,25 @@
-"""The lines of an output file, and the totals over them."""
+"""The records of an output file, and the totals over them."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from promptwire.engine_bridge import Output, Result
 from promptwire.inputs._json import dump, encode
 
 VERSION = 1
+_MAX_KEPT_ERRORS = 100
 
 
 class LineError(NamedTuple):
-    """Why a line of the input has no reply."""
+    """The error of one input line: its number, counted from 1, and the message."""
 
     line: int
     message: str
 
 
 class Record(NamedTuple):
-    """One line of output, with what the totals need of it."""
+    """One line of output, and the fields of it that the summary needs."""
 
     json: str
     line: int
@@ -28,87 +30,81 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class BatchSummary:
-    """The totals over a whole file, the rows of earlier runs included."""
+    """The totals over a whole file, including the rows that earlier runs wrote."""
 
-    rows: int
-    failed: int
+    rows: int = 0
+    """The number of input lines that are not blank."""
+    failed: int = 0
     """Rows that have an error in place of a reply."""
-    resumed: int
+    resumed: int = 0
     """Rows that an earlier run had already written."""
-    prompt_tokens: int
-    longest_prompt: int
-    generated_tokens: int
-    errors: tuple[LineError, ...]
+    prompt_tokens: int = 0
+    longest_prompt: int = 0
+    """The number of tokens in the longest prompt."""
+    generated_tokens: int = 0
+    errors: tuple[LineError, ...] = ()
     """The first 100 errors."""
 
 
-class Tally:
-    """Adds records up, in constant memory."""
-
-    def __init__(self) -> None:
-        self.rows = self.failed = self.resumed = 0
-        self._prompt_tokens = self._longest_prompt = self._generated_tokens = 0
-        self._errors: list[LineError] = []
-
-    def add(self, record: Record) -> None:
-        self.rows += 1
-        self._prompt_tokens += record.prompt_tokens
-        self._longest_prompt = max(self._longest_prompt, record.prompt_tokens)
-        self._generated_tokens += record.generated_tokens
-        if record.error is not None:
-            self.failed += 1
-            if len(self._errors) < 100:
-                self._errors.append(LineError(record.line, record.error))
-
-    def summary(self) -> BatchSummary:
-        return BatchSummary(
-            rows=self.rows,
-            failed=self.failed,
-            resumed=self.resumed,
-            prompt_tokens=self._prompt_tokens,
-            longest_prompt=self._longest_prompt,
-            generated_tokens=self._generated_tokens,
-            errors=tuple(self._errors),
-        )
+def add_record(summary: BatchSummary, record: Record) -> BatchSummary:
+    """The summary with one more record counted."""
+    errors = summary.errors
+    if record.error is not None and len(errors) < _MAX_KEPT_ERRORS:
+        errors += (LineError(record.line, record.error),)
+    return replace(
+        summary,
+        rows=summary.rows + 1,
+        failed=summary.failed + (record.error is not None),
+        prompt_tokens=summary.prompt_tokens + record.prompt_tokens,
+        longest_prompt=max(summary.longest_prompt, record.prompt_tokens),
+        generated_tokens=summary.generated_tokens + record.generated_tokens,
+        errors=errors,
+    )
 
 
-def result_record(line: int, label: dict[str, Any], result: Result) -> Record:
-    fields = _output_fields(result.outputs[0]) | _present(
-        outputs=[_output_fields(output) for output in result.outputs]
-        if result.outputs[1:]
-        else None,
-        prompt_tokens=len(result.prompt_token_ids),
-        generated_tokens=sum(len(output.token_ids) for output in result.outputs),
+def result_record(line: int, label: Mapping[str, object], result: Result) -> Record:
+    """The record of a reply. `label` holds the line's `id`, if it has one."""
+    outputs = [_output_fields(output) for output in result.outputs]
+    prompt_tokens = len(result.prompt_token_ids)
+    generated_tokens = sum(len(output.token_ids) for output in result.outputs)
+    fields = outputs[0] | _without_none(
+        outputs=outputs if len(outputs) > 1 else None,
+        prompt_tokens=prompt_tokens,
+        generated_tokens=generated_tokens,
         truncated_tokens=result.truncated_tokens or None,
         prompt_logprobs=result.prompt_logprobs,
         prompt_top_logprobs=_with_text_keys(result.prompt_top_logprobs),
         data=result.data,
     )
-    return _record(line, label, encode(fields))
+    text = dump({"version": VERSION, "line": line, **label, **encode(fields)})
+    return Record(text, line, None, prompt_tokens, generated_tokens)
 
 
-def error_record(line: int, label: dict[str, Any], error: Exception) -> Record:
-    return _record(line, label, {"error": {"type": type(error).__name__, "message": str(error)}})
+def error_record(line: int, label: Mapping[str, object], error: Exception) -> Record:
+    """The record of a bad line.
+
+    An error that a missing library caused is raised again instead: the line is valid, and must
+    run when the user has installed the library and resumes.
+    """
+    if isinstance(error.__cause__, ModuleNotFoundError):
+        raise error
+    fields = {"error": {"type": type(error).__name__, "message": str(error)}}
+    return Record(dump({"version": VERSION, "line": line, **label, **fields}), line, str(error))
 
 
-def record_of(tree: dict[str, Any], text: str = "") -> Record:
-    """The record that a line of output holds. A line that is none raises a built-in error."""
-    if tree["version"] != VERSION:
-        raise ValueError
-    if "error" in tree:
-        return Record(text, tree["line"], str(tree["error"]["message"]))
-    return Record(
-        text, tree["line"], None, int(tree["prompt_tokens"]), int(tree["generated_tokens"])
-    )
+def read_record(tree: object) -> Record | None:
+    """The record in a parsed line of output, without its JSON. None if the line is no record."""
+    if isinstance(tree, dict) and tree.get("version") == VERSION:
+        match tree:
+            case {"line": int(line), "error": {"message": message}}:
+                return Record("", line, str(message))
+            case {"line": int(line), "prompt_tokens": int(prompt), "generated_tokens": int(reply)}:
+                return None if "error" in tree else Record("", line, None, prompt, reply)
+    return None
 
 
-def _record(line: int, label: dict[str, Any], fields: dict[str, Any]) -> Record:
-    tree = {"version": VERSION, "line": line, **label, **fields}
-    return record_of(tree, dump(tree))
-
-
-def _output_fields(output: Output) -> dict[str, Any]:
-    return _present(
+def _output_fields(output: Output) -> dict[str, object]:
+    return _without_none(
         text=output.text,
         finish_reason=output.finish_reason,
         stop_reason=output.stop_reason,
@@ -119,11 +115,11 @@ def _output_fields(output: Output) -> dict[str, Any]:
     )
 
 
-def _present(**fields: Any) -> dict[str, Any]:
+def _without_none(**fields: object) -> dict[str, object]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _with_text_keys(tables: list[Any] | None) -> list[Any] | None:
+def _with_text_keys(tables: Sequence[Mapping[int, float] | None] | None) -> object:
     return tables and [
         table and {str(token): value for token, value in table.items()} for table in tables
     ]

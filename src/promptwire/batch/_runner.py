@@ -6,12 +6,13 @@ import time
 from collections import deque
 from collections.abc import AsyncGenerator, Collection, Iterator, Mapping
 from contextlib import ExitStack, aclosing
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import TYPE_CHECKING, NoReturn, Protocol
 
-from promptwire.batch._journal import Journal, open_journal
-from promptwire.batch._records import BatchSummary, Record, Tally
-from promptwire.batch._source import FilePath, Line, Source, open_source
+from promptwire.batch._input import FilePath, InputFile, Line, open_input
+from promptwire.batch._output import open_output
+from promptwire.batch._records import BatchSummary, Record, add_record
 from promptwire.inputs import EngineError, InputError, SamplingParams
 from promptwire.inputs._json import encode_params
 from promptwire.inputs._system.concurrency import cancel_all
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 DEFAULT_CONCURRENCY = 128
 
-# Finished records wait behind a slow one, up to this many for each that may run.
+# Up to this many times the worker's capacity of records may wait behind a slow line.
 _BACKLOG = 16
 _MAX_RUNNING_CHARS = 256 * 2**20
 _SYNC_SECONDS = 5.0
@@ -31,29 +32,30 @@ _SYNC_SECONDS = 5.0
 
 @dataclass(frozen=True)
 class Job:
-    """What holds for every line of a run."""
+    """The settings that apply to every line of a run."""
 
     params: SamplingParams
     max_length: int | None = None
     truncate: Side | None = None
     skip_lines: Collection[int] = ()
     leaves_room: bool = False
-    """`max_length` is the whole context, so the bridge cuts further, to make room for the reply."""
+    """Set if `max_length` is the whole context. The bridge then truncates to fit the reply too."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.params, SamplingParams):
             raise InputError(
                 f"the parameters must be a SamplingParams, not {describe(self.params)}"
             )
-        # A call checks these two only once it has an engine, which can take minutes to start.
+        # The bridge checks these two only after its engine has started, which can take minutes.
         budget_for(1, self.max_length, self.truncate)
 
     @property
     def prompt_limit(self) -> int | None:
-        """The `max_length` of each call."""
+        """The `max_length` to pass to the bridge."""
         return None if self.leaves_room else self.max_length
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
+        """The job's part of the resume file."""
         return {
             "sampling_params": encode_params(self.params, "sampling_params"),
             "max_length": self.max_length,
@@ -62,20 +64,16 @@ class Job:
 
 
 class Worker(Protocol):
-    """One engine, or a pool of them."""
+    """Something that runs lines: one bridge, or a pool of Ray actors."""
 
-    @property
-    def capacity(self) -> int:
-        """How many lines it runs at once."""
-        ...
+    capacity: int
+    """How many lines it runs at once."""
 
-    async def start(self, job: Job) -> Mapping[str, Any]:
-        """Start, refuse a job that no line could run with, and give what decides a reply."""
-        ...
+    async def start(self, job: Job) -> Mapping[str, object]:
+        """Start, refuse a job that would fail every line, and return the engine's `identity`."""
 
     async def answer(self, line: Line, job: Job) -> Record:
-        """A reply, or the error of a bad line. What is not the line's fault is raised."""
-        ...
+        """Return a line's result or error record. A failure that it did not cause is raised."""
 
 
 async def run(
@@ -87,40 +85,36 @@ async def run(
     overwrite: bool,
     progress: bool | str,
 ) -> BatchSummary:
-    """Run a file, or the rest of it. As a string, `progress` is the bar's label."""
+    """Run a file, or resume it. A string for `progress` shows the bar with that label."""
     with ExitStack() as stack:
-        source = await read_source(stack, input_path)
-        journal = stack.enter_context(open_journal(output_path, input_path, overwrite=overwrite))
+        source = await read_input(stack, input_path)
+        output = stack.enter_context(open_output(output_path, input_path, overwrite=overwrite))
         # An engine can take minutes to start, so what is known without it is compared first.
-        journal.agree({"input": source.digest, **job.settings()})
-        tally, lines = Tally(), source.lines()
-        await asyncio.to_thread(_replay, journal, lines, tally)
-        journal.agree(await worker.start(job))
-        await asyncio.to_thread(journal.begin)
-        bar = stack.enter_context(progress_bar(source.count, tally.rows, progress))
+        output.check_settings({"input": source.digest, **job.settings()})
+        lines = source.lines()
+        summary = await asyncio.to_thread(reduce, add_record, output.replay(lines), BatchSummary())
+        summary = replace(summary, resumed=summary.rows)
+        output.check_settings(await worker.start(job))
+        await asyncio.to_thread(output.begin)
+        bar = stack.enter_context(progress_bar(source.count, summary.rows, progress))
         synced = time.monotonic()
         async with aclosing(in_order(worker, job, lines)) as records:
             async for record in records:
-                journal.append(record)
-                tally.add(record)
-                if tally.failed:
-                    bar.set_postfix(failed=tally.failed, refresh=False)
+                output.append(record)
+                summary = add_record(summary, record)
+                if summary.failed:
+                    bar.set_postfix(failed=summary.failed, refresh=False)
                 bar.update()
                 if time.monotonic() - synced > _SYNC_SECONDS:
-                    await asyncio.to_thread(journal.sync)
+                    await asyncio.to_thread(output.sync)
                     synced = time.monotonic()
-        await asyncio.to_thread(journal.sync)
-        return tally.summary()
+        await asyncio.to_thread(output.sync)
+        return summary
 
 
-async def read_source(stack: ExitStack, path: FilePath) -> Source:
-    return await asyncio.to_thread(lambda: stack.enter_context(open_source(path)))
-
-
-def _replay(journal: Journal, lines: Iterator[Line], tally: Tally) -> None:
-    for record in journal.replay(lines):
-        tally.add(record)
-    tally.resumed = tally.rows
+async def read_input(stack: ExitStack, path: FilePath) -> InputFile:
+    """Open the input on a thread, because that reads the whole file. `stack` closes it."""
+    return await asyncio.to_thread(stack.enter_context, open_input(path))
 
 
 def progress_bar(total: int, done: int, progress: bool | str) -> "tqdm[NoReturn]":
@@ -133,25 +127,25 @@ def progress_bar(total: int, done: int, progress: bool | str) -> "tqdm[NoReturn]
         unit="row",
         disable=not progress,
         smoothing=0,
-        # A log file keeps every redraw.
+        # Redraw rarely when writing to a log file, which keeps every redraw.
         mininterval=0.1 if sys.stderr.isatty() else 30,
         maxinterval=60,
     )
 
 
 async def in_order(worker: Worker, job: Job, lines: Iterator[Line]) -> AsyncGenerator[Record, None]:
-    """Each line's record. Memory is bounded by the worker's capacity, not by the file."""
+    """Run lines concurrently and yield their records in order, in bounded memory."""
     waiting: deque[asyncio.Task[Record]] = deque()
     changed = asyncio.Event()
     running = running_chars = 0
-    broken = False
+    has_failed = False
 
     async def answer(line: Line, size: int) -> Record:
-        nonlocal running, running_chars, broken
+        nonlocal running, running_chars, has_failed
         try:
             return await worker.answer(line, job)
         except Exception as error:
-            broken = True
+            has_failed = True
             if not isinstance(error, EngineError):
                 error.add_note(f"The run stopped at line {line.number}, and can be resumed.")
                 raise
@@ -173,7 +167,7 @@ async def in_order(worker: Worker, job: Job, lines: Iterator[Line]) -> AsyncGene
 
     try:
         while True:
-            while not broken and has_room() and (line := next(lines, None)):
+            while not has_failed and has_room() and (line := next(lines, None)):
                 size = len(line.text or "")
                 running += 1
                 running_chars += size

@@ -1,4 +1,4 @@
-"""A text's tokens with their places in it, for /tokenize."""
+"""Tokenizes a text with character offsets, for `/tokenize`."""
 
 from promptwire.inputs import InputError
 from promptwire.preprocess._tokenize import TextTokenizer
@@ -6,22 +6,22 @@ from promptwire.tgi._shapes import SimpleToken
 
 
 class OffsetTokenizer:
-    """Needs a tokenizer with a Rust backend, since no other tells offsets."""
+    """A tokenizer that reports offsets. It needs a Rust backend, since no other has them."""
 
     def __init__(self, tokenizer: TextTokenizer) -> None:
         from tokenizers import Tokenizer
 
         self._tokenizer = tokenizer
-        # A copy, since a call to the caller's tokenizer may leave truncation switched on.
+        # Use a copy, because a call to the user's tokenizer can leave truncation switched on.
         original = tokenizer.reference.backend_tokenizer
         self._backend = Tokenizer.from_str(original.to_str())
-        # JSON rounds a Unigram model's scores, which can turn a tie the other way.
+        # JSON rounds a Unigram model's scores, which can break a tie differently.
         self._backend.model = original.model
         self._backend.no_truncation()
         self._backend.no_padding()
 
     def tokens(self, text: str, truncate: int | None) -> list[SimpleToken]:
-        """The ids that generation would see. Offsets count characters."""
+        """The tokens that generation would use for this text, with offsets in characters."""
         # Unlike `encode`, the batch call lets other threads run.
         (encoding,) = self._backend.encode_batch([text], add_special_tokens=False)
         own = [

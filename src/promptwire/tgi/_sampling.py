@@ -1,13 +1,12 @@
-"""TGI's parameters as `SamplingParams`."""
+"""Converts TGI's parameters to `SamplingParams`."""
 
 import secrets
 from collections.abc import Mapping
-from typing import Any
 
 from promptwire.engine_bridge import Capabilities
 from promptwire.inputs import InputError, SamplingParams, UnsupportedError
 from promptwire.inputs._values import check_keys
-from promptwire.tgi._request import Parameters, Request
+from promptwire.tgi._request import GenerateRequest, Parameters
 
 TGI_DEFAULTS = SamplingParams(temperature=0, max_tokens=1024)
 
@@ -15,7 +14,7 @@ _SAME_NAME = ("temperature", "top_k", "top_p", "repetition_penalty", "frequency_
 
 
 def sequence_params(
-    request: Request,
+    request: GenerateRequest,
     defaults: SamplingParams,
     capabilities: Capabilities,
     adapters: Mapping[str, str],
@@ -26,16 +25,16 @@ def sequence_params(
     asked = request.parameters
     if defaults.n != 1:
         raise UnsupportedError(f"TGI gives one reply, but the defaults ask for {defaults.n}")
-    fields: dict[str, Any] = {
+    fields: dict[str, object] = {
         name: value for name in _SAME_NAME if (value := getattr(asked, name)) is not None
     }
-    shapes_sampling = any((asked.temperature, asked.top_k, asked.top_p, asked.typical_p))
-    if shapes_sampling or asked.do_sample:
+    implies_sampling = any((asked.temperature, asked.top_k, asked.top_p, asked.typical_p))
+    if implies_sampling or asked.do_sample:
         fields.setdefault("temperature", defaults.temperature or 1.0)
     elif asked.do_sample is False:
         fields["temperature"] = 0
     if asked.adapter_id is not None:
-        # A request chooses among the operator's adapters; its own text is never used as a path.
+        # A request may only name a configured adapter, so its text is never used as a path.
         check_keys([asked.adapter_id], adapters, noun="adapter_id")
         fields["lora_adapter"] = adapters[asked.adapter_id]
     params = defaults.replace(
@@ -57,7 +56,7 @@ def sequence_params(
     seed = defaults.seed if asked.seed is None else asked.seed
     if seed is None and "seed" not in capabilities.parameters:
         return [params] * asked.best_of
-    # A drawn seed is reported, so it is small enough for every engine and JSON reader.
+    # The client is told a random seed, so keep it small enough for any engine and JSON reader.
     first = secrets.randbelow(2**30) if seed is None else seed % 2**64
     return [params.replace(seed=(first + i) % 2**64) for i in range(asked.best_of)]
 
@@ -65,13 +64,13 @@ def sequence_params(
 def _logprobs(asked: Parameters, capabilities: Capabilities, *, stream: bool) -> int | None:
     if asked.top_n_tokens or asked.best_of > 1:
         return asked.top_n_tokens
-    # Elsewhere a token's logprob may be null, so an engine without them still answers.
+    # In details and streams a logprob may be null, so an engine without logprobs still answers.
     return 0 if (asked.details or stream) and "logprobs" in capabilities.parameters else None
 
 
 def _extra_args(
     asked: Parameters, defaults: SamplingParams, capabilities: Capabilities
-) -> dict[str, Any]:
+) -> dict[str, object]:
     extra_args = dict(defaults.extra_args)
     for name, value, off in (("typical_p", asked.typical_p, 1), ("watermark", asked.watermark, 0)):
         if value == off:

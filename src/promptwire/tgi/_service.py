@@ -1,8 +1,8 @@
-"""Answers TGI's requests from a bridge. Nothing here knows of HTTP."""
+"""Answers TGI's requests with a bridge, independently of HTTP."""
 
-import dataclasses
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
+from typing import NamedTuple
 
 from promptwire.engine_bridge import AsyncBridge
 from promptwire.inputs import (
@@ -16,9 +16,10 @@ from promptwire.inputs import (
 )
 from promptwire.inputs._system.concurrency import all_or_none
 from promptwire.preprocess import pipeline_of
-from promptwire.tgi._limits import RequestLimits
-from promptwire.tgi._request import Request
+from promptwire.server import RequestLimits, TokenLimits
+from promptwire.tgi._request import GenerateRequest
 from promptwire.tgi._sampling import TGI_DEFAULTS, sequence_params
+from promptwire.tgi._sequence import GeneratedSequence
 from promptwire.tgi._shapes import (
     BestOfSequence,
     Details,
@@ -27,21 +28,19 @@ from promptwire.tgi._shapes import (
     StreamResponse,
     Token,
 )
-from promptwire.tgi._transcript import Transcript
 
 
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """A request that has passed every check."""
+class PreparedCall(NamedTuple):
+    """A checked request, with its tokenized prompt and the parameters of each sequence."""
 
-    request: Request
+    request: GenerateRequest
     inputs: ProcessorInputs
     input_length: int
     sequences: list[SamplingParams]
 
 
 class Service:
-    """A started bridge behind TGI's rules."""
+    """TGI's generation on a started bridge. `on_token` is called for each generated token."""
 
     def __init__(
         self,
@@ -55,44 +54,35 @@ class Service:
         self._on_token = on_token
         pipeline = pipeline_of(bridge.preprocessor)
         self.tokenizer, self.model = pipeline.tokenizer, pipeline.model
-        self._decoder_limit = bridge.max_model_len
-        total = longest = self._decoder_limit
-        if self.model.is_encoder_decoder:
-            longest = self.model.max_model_len
-            total += longest - len(self.model.decoder_start_ids)
-        self.max_total_tokens = _within(limits.max_total_tokens, total, "max_total_tokens")
-        longest = min(longest, self.max_total_tokens - 1)
-        self.max_input_tokens = _within(limits.max_input_tokens, longest, "max_input_tokens")
+        self.token_limits = TokenLimits(bridge, limits)
 
-    async def prepare(self, request: Request) -> Job:
+    async def prepare(self, request: GenerateRequest) -> PreparedCall:
         """Tokenize a request, and make the checks that need the model and the engine."""
-        truncate = request.parameters.truncate
-        if truncate is not None and truncate > self.max_input_tokens:
-            raise InputError(f"truncate is {truncate}, but must be at most {self.max_input_tokens}")
+        truncate, longest = request.parameters.truncate, self.token_limits.max_input_tokens
+        if truncate is not None and truncate > longest:
+            raise InputError(f"truncate is {truncate}, but must be at most {longest}")
         try:
             inputs = await self._bridge.preprocess(
                 request.inputs,
-                max_length=truncate or self.max_input_tokens,
+                max_length=truncate or longest,
                 truncate="left" if truncate else None,
             )
         except ContextLengthError as error:
             if truncate or error.length is None:
                 raise
             raise ContextLengthError(
-                f"inputs has {error.length} tokens, but may have at most {self.max_input_tokens}; "
+                f"inputs has {error.length} tokens, but may have at most {longest}; "
                 "shorten it, or set truncate",
                 error.length,
-                self.max_input_tokens,
+                longest,
             ) from None
         length = len(ids_of(prompt_side(inputs)))
-        room = min(
-            self.max_total_tokens - length, self._decoder_limit - len(ids_of(decoder_side(inputs)))
-        )
+        room = self.token_limits.max_new_tokens(inputs)
         wanted = request.parameters.max_new_tokens
         if wanted is not None and wanted > room:
             raise ContextLengthError(
                 f"max_new_tokens is {wanted}, but inputs has {length} tokens, which leaves room "
-                f"for {room} (max_total_tokens is {self.max_total_tokens})",
+                f"for {room} (max_total_tokens is {self.token_limits.max_total_tokens})",
                 length + wanted,
                 length + room,
             )
@@ -104,69 +94,59 @@ class Service:
             self._adapters,
             max_tokens=wanted or min(room, defaults.max_tokens or room),
         )
-        return Job(request, inputs, length, sequences)
+        return PreparedCall(request, inputs, length, sequences)
 
-    async def complete(self, job: Job) -> tuple[GenerateResponse, int]:
-        """The response, and how many tokens its reply has."""
-        transcripts = await all_or_none(self._whole(job, params) for params in job.sequences)
-        best, *others = sorted(transcripts, key=Transcript.mean_logprob, reverse=True)
-        response = GenerateResponse(generated_text=_text(job, best))
-        if job.request.parameters.details:
-            rest = [BestOfSequence(generated_text=_text(job, t), **t.details()) for t in others]
+    async def complete(self, call: PreparedCall) -> tuple[GenerateResponse, int]:
+        """Generate every sequence. Returns the response, and the length of the best sequence."""
+        replies = await all_or_none(self._generate(call, params) for params in call.sequences)
+        best, *others = sorted(replies, key=GeneratedSequence.mean_logprob, reverse=True)
+        response = GenerateResponse(generated_text=_text(call, best))
+        if call.request.parameters.details:
+            rest = [BestOfSequence(generated_text=_text(call, r), **r.details()) for r in others]
             response["details"] = details = Details(**best.details(), best_of_sequences=rest)
             if not rest:
                 del details["best_of_sequences"]
         return response, len(best.tokens)
 
-    async def stream(self, job: Job) -> AsyncGenerator[StreamResponse, None]:
-        (params,) = job.sequences
-        transcript = self._transcript(job, params)
+    async def stream(self, call: PreparedCall) -> AsyncGenerator[StreamResponse, None]:
+        (params,) = call.sequences
+        reply = self._new_sequence(call, params)
+        # TGI's events always have a token, so a delta that only ends the reply gets an empty one.
+        end = Token(id=next(iter(self.model.eos_token_ids), 0), text="", logprob=None, special=True)
         index = 0
-        async with aclosing(self._bridge.generate(job.inputs, params)) as deltas:
+        async with aclosing(self._bridge.generate(call.inputs, params)) as deltas:
             async for delta in deltas:
                 self._on_token()
                 index += 1
-                token = transcript.add(delta)
+                token = reply.add(delta)
                 event = StreamResponse(
-                    index=index, token=token or self._no_token(), generated_text=None, details=None
+                    index=index, token=token or end, generated_text=None, details=None
                 )
-                if token and transcript.top_tokens:
-                    event["top_tokens"] = transcript.top_tokens[-1]
-                if transcript.finish_reason:
-                    event["generated_text"] = _text(job, transcript)
-                    if job.request.parameters.details:
+                if token and reply.top_tokens:
+                    event["top_tokens"] = reply.top_tokens[-1]
+                if reply.finish_reason:
+                    event["generated_text"] = _text(call, reply)
+                    if call.request.parameters.details:
                         event["details"] = StreamDetails(
-                            finish_reason=transcript.finish_reason,
-                            generated_tokens=len(transcript.tokens),
-                            input_length=job.input_length,
-                            seed=transcript.seed,
+                            finish_reason=reply.finish_reason,
+                            generated_tokens=len(reply.tokens),
+                            input_length=call.input_length,
+                            seed=reply.seed,
                         )
                 yield event
 
-    async def _whole(self, job: Job, params: SamplingParams) -> Transcript:
-        transcript = self._transcript(job, params)
-        async with aclosing(self._bridge.generate(job.inputs, params)) as deltas:
+    async def _generate(self, call: PreparedCall, params: SamplingParams) -> GeneratedSequence:
+        reply = self._new_sequence(call, params)
+        async with aclosing(self._bridge.generate(call.inputs, params)) as deltas:
             async for delta in deltas:
                 self._on_token()
-                transcript.add(delta)
-        return transcript
+                reply.add(delta)
+        return reply
 
-    def _transcript(self, job: Job, params: SamplingParams) -> Transcript:
-        return Transcript(self.tokenizer, ids_of(decoder_side(job.inputs)), params.seed)
-
-    def _no_token(self) -> Token:
-        """Every event needs a token, also where an engine ends a reply after its last one."""
-        return Token(
-            id=next(iter(self.model.eos_token_ids), 0), text="", logprob=None, special=True
-        )
+    def _new_sequence(self, call: PreparedCall, params: SamplingParams) -> GeneratedSequence:
+        return GeneratedSequence(self.tokenizer, ids_of(decoder_side(call.inputs)), params.seed)
 
 
-def _text(job: Job, transcript: Transcript) -> str:
-    full = job.request.parameters.return_full_text
-    return job.request.inputs + transcript.text if full else transcript.text
-
-
-def _within(limit: int | None, most: int, name: str) -> int:
-    if limit is not None and limit > most:
-        raise InputError(f"{name} is {limit}, but there is room for only {most}")
-    return most if limit is None else limit
+def _text(call: PreparedCall, reply: GeneratedSequence) -> str:
+    full = call.request.parameters.return_full_text
+    return call.request.inputs + reply.text if full else reply.text

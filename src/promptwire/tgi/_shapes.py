@@ -1,4 +1,4 @@
-"""The JSON that TGI answers with."""
+"""The types of TGI's JSON responses."""
 
 from typing import Literal, NotRequired, TypeAlias
 
@@ -42,7 +42,7 @@ class Details(SequenceDetails):
 
 
 class GenerateResponse(TypedDict):
-    """A whole reply."""
+    """TGI's response to a request that is not streamed."""
 
     generated_text: str
     details: NotRequired[Details]
@@ -56,7 +56,7 @@ class StreamDetails(TypedDict):
 
 
 class StreamResponse(TypedDict):
-    """One token of a stream. The last one has `generated_text`, and `details` if asked for."""
+    """One event of a stream. Only the last has `generated_text` and, if requested, `details`."""
 
     index: int
     token: Token

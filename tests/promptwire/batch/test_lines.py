@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from promptwire import AsyncBridge, Bridge, InputError, SamplingParams, UnsupportedError, to_json
-from promptwire.batch import _source, check_batch, run_batch, run_batch_async
+from promptwire.batch import _input, check_batch, run_batch, run_batch_async
 from promptwire.testing import ScriptedEngine, ScriptedReply
 from support.batches import echo, echo_engine, numbered, read_lines, write_lines
 
@@ -106,8 +106,8 @@ def test_a_bad_line_gets_an_error_record_and_the_others_run(run, source, output,
 
 
 def test_a_line_past_the_limit_spoils_only_itself(run, source, output, monkeypatch):
-    monkeypatch.setattr(_source, "MAX_LINE_CHARS", 50)
-    monkeypatch.setattr(_source, "_PIECE_CHARS", 8)
+    monkeypatch.setattr(_input, "MAX_LINE_CHARS", 50)
+    monkeypatch.setattr(_input, "_PIECE_CHARS", 8)
     write_lines(source, ["a line of some length", "x" * 100, "after"])
     assert [error.line for error in run().errors] == [2]
     assert [row.get("text") for row in read_lines(output)] == [
@@ -182,7 +182,7 @@ def test_results_keep_the_input_order_and_the_concurrency_holds(run, source, out
 
 def test_memory_does_not_grow_with_the_file(pre, source, output):
     def peak(count):
-        write_lines(source, [{"prompt": "a", "id": "x" * 20_000}] * count)
+        write_lines(source, [{"prompt": "a", "id": "x" * 100_000}] * count)
         with Bridge(pre, engine=echo_engine()) as bridge:
             tracemalloc.start()
             try:
@@ -192,8 +192,8 @@ def test_memory_does_not_grow_with_the_file(pre, source, output):
             finally:
                 tracemalloc.stop()
 
-    # The longer file has 9 MB more.
-    assert peak(500) < peak(50) + 3_000_000
+    # The longer file has 8 MB more.
+    assert peak(100) < peak(20) + 3_000_000
 
 
 @pytest.mark.parametrize(

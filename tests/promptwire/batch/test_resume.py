@@ -20,7 +20,7 @@ from promptwire import (
     SamplingParams,
     UnsupportedError,
 )
-from promptwire.batch import _journal, run_batch_async
+from promptwire.batch import _output, run_batch_async
 from promptwire.batch._identity import identity
 from promptwire.batch._locking import try_lock
 from promptwire.testing import ScriptedEngine, ScriptedReply
@@ -86,14 +86,14 @@ def test_a_full_disk_leaves_the_run_resumable(run, output, monkeypatch, room):
         return write(descriptor, data[:left])
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="out.jsonl: No space left"):
-        patch.setattr(_journal.os, "write", filling)
+        patch.setattr(_output.os, "write", filling)
         run()
     assert output.stat().st_size == room
     run()
     assert_whole(output)
 
 
-def test_a_cut_at_any_place_resumes_to_the_same_bytes(run, source, output):
+def test_a_cut_at_any_offset_resumes_to_the_same_bytes(run, source, output):
     write_lines(source, ["東京", {"prompt": 1}, "b"])
     run()
     whole = output.read_bytes()

@@ -1,4 +1,4 @@
-"""`promptwire serve` on SmolLM2, through huggingface_hub's own clients."""
+"""`promptwire serve` on a tiny random model, through huggingface_hub's own clients."""
 
 import asyncio
 import json
@@ -21,20 +21,26 @@ from huggingface_hub import (
 )
 from huggingface_hub.errors import OverloadedError, ValidationError
 
-from support.models import SMOLLM
 from support.tgi import conforms, events
+from support.tiny import save_tiny_llama
 
 PROMPT = "The capital of France is"
 KEY = "test-key"
-COMMAND = [sys.executable, "-m", "promptwire", "serve", "--model", SMOLLM, "--port", "0"]
+COMMAND = [sys.executable, "-m", "promptwire", "serve", "--port", "0"]
 FLAGS = ["--engine", "transformers", "--cpu", "--dtype", "f32", "--api-key", KEY]
 # Digits alone match, so no end token can come before the limit does.
 ENDLESS = {"grammar": {"type": "regex", "value": "[0-9]{5000}"}, "max_new_tokens": 4000}
 
 
 @pytest.fixture(scope="module")
-def server():
-    with subprocess.Popen([*COMMAND, *FLAGS], stderr=subprocess.PIPE, text=True) as process:
+def folder(tmp_path_factory):
+    return save_tiny_llama(tmp_path_factory.mktemp("served"), max_position_embeddings=8192)
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    command = [*COMMAND, "--model", folder, *FLAGS]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             line = process.stderr.readline()
             found = re.fullmatch(r"Serving \S+ on transformers at (http://127.0.0.1:\d+)\n", line)
@@ -59,10 +65,10 @@ def http(server):
 
 
 @pytest.fixture(scope="module")
-def model():
+def model(folder):
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(SMOLLM, dtype="float32")
+    return AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +79,12 @@ def greedy(model, reference_tokenizer):
         return ids[0, prompt.input_ids.shape[1] :].tolist()
 
     return greedy
+
+
+@pytest.fixture(scope="module")
+def words(greedy, reference_tokenizer):
+    """The texts of the first two tokens of the greedy reply to PROMPT."""
+    return [reference_tokenizer.decode([token]) for token in greedy(PROMPT)[:2]]
 
 
 def ids_of(response):
@@ -99,10 +111,11 @@ def test_details_are_the_models_own_ids_and_logprobs(client, model, greedy, refe
     assert tops == logprobs[-6:].topk(3).indices.tolist()
 
 
-def test_a_stream_ends_with_its_stop_sequence(client):
-    assert list(client.text_generation(PROMPT, stream=True, stop=["is."])) == [" Paris", "."]
-    *_, last = client.text_generation(PROMPT, stream=True, details=True, stop=["."])
-    assert (last.generated_text, last.details.finish_reason) == (" Paris.", "stop_sequence")
+def test_a_stream_ends_with_its_stop_sequence(client, words):
+    across_tokens = words[0][-2:] + words[1]
+    assert list(client.text_generation(PROMPT, stream=True, stop=[across_tokens])) == words
+    *_, last = client.text_generation(PROMPT, stream=True, details=True, stop=words[1:])
+    assert (last.generated_text, last.details.finish_reason) == ("".join(words), "stop_sequence")
 
 
 def test_best_of_reports_seeds_that_give_its_sequences_again(client):
@@ -129,7 +142,7 @@ def test_truncate_and_watermark_give_the_ids_of_model_generate(client, greedy):
     assert marked != plain
 
 
-async def test_the_async_client_gets_grammars_streams_seeds_and_errors(server):
+async def test_the_async_client_gets_grammars_streams_seeds_and_errors(server, words):
     schema = {
         "type": "object",
         "properties": {"city": {"enum": ["Paris", "Rome"]}},
@@ -151,8 +164,8 @@ async def test_the_async_client_gets_grammars_streams_seeds_and_errors(server):
         assert re.fullmatch("[0-9]{3}", digits)
         assert (len(best.details.best_of_sequences), len(best.details.prefill)) == (1, 3)
         assert ids_of(first) == ids_of(second) != ids_of(other)
-        stream = await ask(PROMPT, stream=True, details=True, stop=["."])
-        assert [event.token.text async for event in stream] == [" Paris", "."]
+        stream = await ask(PROMPT, stream=True, details=True, stop=words[1:])
+        assert [event.token.text async for event in stream] == words
         with pytest.raises(ValidationError, match="top_k is 0"):
             await ask(PROMPT, top_k=0)
 
@@ -195,7 +208,7 @@ def test_responses_have_tgis_own_types(http):
     assert response["details"]["best_of_sequences"][0]["top_tokens"]
 
 
-async def test_200_clients_at_once_each_get_an_answer_or_a_429(server, http):
+async def test_200_clients_at_once_each_get_an_answer_or_a_429(server, http, words):
     async def ask(client):
         try:
             return await client.text_generation(PROMPT, max_new_tokens=2)
@@ -208,8 +221,8 @@ async def test_200_clients_at_once_each_get_an_answer_or_a_429(server, http):
         outcomes = Counter(await asyncio.gather(*(ask(client) for client in clients * 50)))
     finally:
         await asyncio.gather(*(client.close() for client in clients))
-    assert outcomes.keys() <= {" Paris.", 429}
-    assert outcomes[" Paris."] >= 128
+    assert outcomes.keys() <= {"".join(words), 429}
+    assert outcomes["".join(words)] >= 128
     assert http.get("/health").status_code == 200
     assert "tgi_batch_current_size 0.0" in http.get("/metrics").text
 
@@ -227,12 +240,12 @@ def test_a_client_that_hangs_up_ends_its_request(http):
 
 def test_sigterm_lets_a_running_request_finish_and_then_exits_cleanly(server, client):
     # This one ends the server, so it is the last.
-    options = ENDLESS | {"max_new_tokens": 12}
+    options = ENDLESS | {"max_new_tokens": 200}
     stream = iter(client.text_generation(PROMPT, stream=True, details=True, **options))
     next(stream)
     server.send_signal(signal.SIGTERM)
     *_, last = stream
-    assert last.details.generated_tokens == 12
+    assert last.details.generated_tokens == 200
     assert server.wait(120) == 0
     assert server.stderr.read() == ""
     with pytest.raises(ConnectionRefusedError):

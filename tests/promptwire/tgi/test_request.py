@@ -1,8 +1,9 @@
 import pytest
 
 from promptwire import InputError
+from promptwire.server._http.app import parse_body
 from promptwire.tgi import RequestLimits
-from promptwire.tgi._request import read_body, read_request
+from promptwire.tgi._request import read_request
 
 
 def grammar(kind, value):
@@ -71,12 +72,12 @@ def test_a_wrong_parameter_is_refused_by_name(parameters, message):
 )
 def test_a_wrong_body_is_refused_with_the_cause(body, message):
     with pytest.raises(InputError, match=message):
-        read_request(read_body(body), RequestLimits())
+        read_request(parse_body(body), RequestLimits())
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_body_from_a_windows_file_reads_like_a_clean_one(encoding):
-    assert read_body('\r\n{"inputs":\r\n "Zoë"}\r\n'.encode(encoding)) == {"inputs": "Zoë"}
+    assert parse_body('\r\n{"inputs":\r\n "Zoë"}\r\n'.encode(encoding)) == {"inputs": "Zoë"}
 
 
 def test_each_spelling_of_a_schema_gives_the_same_form():

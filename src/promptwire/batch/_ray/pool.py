@@ -1,95 +1,110 @@
-"""Ray actors, each with an engine. A lost actor is replaced, and its lines are run again."""
+"""A pool of Ray actors, each with an engine. A dead actor is replaced and its lines run again."""
 
 import asyncio
 import logging
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import ray
 from ray.exceptions import RayError
 
+from promptwire.batch._input import Line
 from promptwire.batch._records import Record
 from promptwire.batch._runner import Job
-from promptwire.batch._source import Line
-from promptwire.batch._worker import BridgeWorker, Model
+from promptwire.batch._worker import BridgeWorker
 from promptwire.engine_bridge import AsyncBridge, BridgeOptions
 from promptwire.inputs import EngineError, PromptwireError
 from promptwire.inputs._system.concurrency import cancel_all
 
+if TYPE_CHECKING:
+    import torch
+
+    from promptwire.preprocess import InputPreprocessor
+
+Model: TypeAlias = "str | os.PathLike[str] | torch.nn.Module | InputPreprocessor"
+"""What a bridge can be opened on."""
+
 _ATTEMPTS = 3
-_PATIENCE_SECONDS = 120
+_WARN_AFTER_SECONDS = 120
 _CLOSE_SECONDS = 30
 
 _log = logging.getLogger("promptwire")
 
 
 class EngineActor:
-    """Returns our errors rather than raising them, since Ray would reword them as tracebacks."""
+    """The Ray actor that holds one engine.
+
+    It returns promptwire's errors instead of raising them, because Ray would replace their
+    messages with tracebacks.
+    """
 
     def __init__(self, model: Model, options: BridgeOptions, job: Job) -> None:
-        self._model, self._options, self._job = model, options, job
-        self._worker: BridgeWorker | None = None
+        self._worker = BridgeWorker(AsyncBridge(model, **options), 1)
+        self._job = job
 
-    async def start(self) -> Mapping[str, Any] | PromptwireError:
+    async def start(self) -> Mapping[str, object] | PromptwireError:
         try:
-            self._worker = BridgeWorker(AsyncBridge(self._model, **self._options), 1)
             return await self._worker.start(self._job)
         except PromptwireError as error:
             return error
 
     async def answer(self, line: Line) -> Record | PromptwireError:
-        assert self._worker is not None
         try:
             return await self._worker.answer(line, self._job)
         except PromptwireError as error:
             return error
 
     async def close(self) -> None:
-        if self._worker is not None:
-            await self._worker.bridge.aclose()
+        await self._worker.bridge.aclose()
 
 
 @dataclass
-class _Ticket:
+class _PendingLine:
+    """A line that is queued or running, and the future for its record."""
+
     line: Line
     record: asyncio.Future[Record]
     failures: int = 0
 
 
 class ActorPool:
-    """Actors pull lines from one queue, so one that is still waiting for a node holds none."""
+    """A `Worker` made of Ray actors.
+
+    The actors pull lines from one queue, so an actor that still waits for a node delays no line.
+    """
 
     def __init__(
         self,
         model: Model,
         options: BridgeOptions,
-        *,
         actors: int,
         concurrency: int,
-        actor_options: Mapping[str, Any],
+        actor_options: Mapping[str, object],
     ) -> None:
         self.capacity = actors * concurrency
         self._model, self._options = model, options
         self._actors, self._concurrency = actors, concurrency
-        self._actor_options = {**actor_options, "max_concurrency": concurrency + 1}
+        remote: Any = ray.remote(EngineActor)  # Ray's types do not cover async actors.
+        self._actor_class = remote.options(**{**actor_options, "max_concurrency": concurrency + 1})
         # Earlier lines first, since every later record waits for them.
         self._queue: asyncio.PriorityQueue[int] = asyncio.PriorityQueue()
-        self._tickets: dict[int, _Ticket] = {}
-        self._slots: list[asyncio.Task[None]] = []
-        self._identity: Mapping[str, Any] = {}
-        self._settled = asyncio.Event()
+        self._pending: dict[int, _PendingLine] = {}
+        self._tasks: list[asyncio.Task[None]] = []
+        self._identity: Mapping[str, object] = {}
+        self._ready_or_failed = asyncio.Event()
         self._failure: Exception | None = None
 
-    async def start(self, job: Job) -> Mapping[str, Any]:
-        """Returns once the first actor is ready. The others join as they come up."""
-        self._slots = [asyncio.create_task(self._keep_slot(job)) for _ in range(self._actors)]
+    async def start(self, job: Job) -> Mapping[str, object]:
+        """Return once the first actor is ready. The others join when they have started."""
+        self._tasks = [asyncio.create_task(self._supervise(job)) for _ in range(self._actors)]
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._settled.wait(), _PATIENCE_SECONDS)
-        if not self._settled.is_set():
+            await asyncio.wait_for(self._ready_or_failed.wait(), _WARN_AFTER_SECONDS)
+        if not self._ready_or_failed.is_set():
             _log.warning("no actor is ready yet; `ray status` shows whether the cluster has room")
-            await self._settled.wait()
+            await self._ready_or_failed.wait()
         if self._failure is not None:
             raise self._failure
         return self._identity
@@ -97,40 +112,38 @@ class ActorPool:
     async def answer(self, line: Line, job: Job) -> Record:
         if self._failure is not None:
             raise self._failure
-        ticket = _Ticket(line, asyncio.get_running_loop().create_future())
-        self._tickets[line.number] = ticket
+        pending = _PendingLine(line, asyncio.get_running_loop().create_future())
+        self._pending[line.number] = pending
         self._queue.put_nowait(line.number)
         try:
-            return await ticket.record
+            return await pending.record
         finally:
-            del self._tickets[line.number]
+            del self._pending[line.number]
 
     async def aclose(self) -> None:
-        await cancel_all(self._slots)
+        await cancel_all(self._tasks)
 
-    async def _keep_slot(self, job: Job) -> None:
+    async def _supervise(self, job: Job) -> None:
+        """Keep one actor running, and replace it whenever it fails."""
         try:
             failed_starts = 0
             while True:
-                actor_class: Any = ray.remote(EngineActor)
-                actor = actor_class.options(**self._actor_options).remote(
-                    self._model, self._options, job
-                )
+                actor = self._actor_class.remote(self._model, self._options, job)
                 started = False
                 try:
                     identity = await actor.start.remote()
                     started, failed_starts = True, 0
-                    self._admit(identity)
+                    self._check_identity(identity)
                     _log.warning("replacing a Ray actor: %s", await self._feed(actor))
                 except RayError as error:
                     if (failed_starts := failed_starts + 1) == _ATTEMPTS:
-                        raise EngineError(f"a Ray actor cannot start: {_account(error)}") from error
+                        raise EngineError(f"a Ray actor cannot start: {_reason(error)}") from error
                 finally:
-                    await _retire(actor, started)
+                    await _stop_actor(actor, started)
         except Exception as error:
             self._fail(error)
 
-    def _admit(self, identity: Mapping[str, Any] | PromptwireError) -> None:
+    def _check_identity(self, identity: Mapping[str, object] | PromptwireError) -> None:
         if isinstance(identity, PromptwireError):
             raise identity
         self._identity = self._identity or identity
@@ -140,10 +153,10 @@ class ActorPool:
                     f"two Ray actors differ in their {name.removesuffix('_digest')}, "
                     "so their replies cannot go into one file"
                 )
-        self._settled.set()
+        self._ready_or_failed.set()
 
     async def _feed(self, actor: Any) -> str:
-        """Keep an actor busy until it or its engine fails, and say why it did."""
+        """Send lines to an actor until it or its engine fails, and return the reason."""
         pullers = [asyncio.create_task(self._pull(actor)) for _ in range(self._concurrency)]
         try:
             done, _ = await asyncio.wait(pullers, return_when=asyncio.FIRST_COMPLETED)
@@ -153,38 +166,38 @@ class ActorPool:
 
     async def _pull(self, actor: Any) -> str:
         while True:
-            ticket = self._tickets.get(await self._queue.get())
-            if ticket is None:
+            pending = self._pending.get(await self._queue.get())
+            if pending is None:
                 continue
             try:
-                outcome = await actor.answer.remote(ticket.line)
+                outcome = await actor.answer.remote(pending.line)
             except RayError as error:
-                outcome = EngineError(_account(error))
+                outcome = EngineError(_reason(error))
             except asyncio.CancelledError:
-                self._queue.put_nowait(ticket.line.number)
+                self._queue.put_nowait(pending.line.number)
                 raise
-            if isinstance(outcome, EngineError) and ticket.failures + 1 < _ATTEMPTS:
-                ticket.failures += 1
-                self._queue.put_nowait(ticket.line.number)
-            elif not ticket.record.done():
+            if isinstance(outcome, EngineError) and pending.failures + 1 < _ATTEMPTS:
+                pending.failures += 1
+                self._queue.put_nowait(pending.line.number)
+            elif not pending.record.done():
                 if isinstance(outcome, Exception):
-                    ticket.record.set_exception(outcome)
+                    pending.record.set_exception(outcome)
                 else:
-                    ticket.record.set_result(outcome)
+                    pending.record.set_result(outcome)
             if isinstance(outcome, EngineError):
                 return str(outcome)
 
     def _fail(self, error: Exception) -> None:
         self._failure = self._failure or error
-        self._settled.set()
-        for ticket in self._tickets.values():
-            if not ticket.record.done():
-                ticket.record.set_exception(error)
+        self._ready_or_failed.set()
+        for pending in self._pending.values():
+            if not pending.record.done():
+                pending.record.set_exception(error)
 
 
-async def _retire(actor: Any, started: bool) -> None:
+async def _stop_actor(actor: Any, started: bool) -> None:
     try:
-        # An engine that is closed ends its own child processes.
+        # Close the engine first, so that it ends its own child processes.
         with suppress(RayError, TimeoutError):
             if started:
                 await asyncio.wait_for(actor.close.remote(), _CLOSE_SECONDS)
@@ -192,7 +205,7 @@ async def _retire(actor: Any, started: bool) -> None:
         ray.kill(actor)
 
 
-def _account(error: RayError) -> str:
+def _reason(error: RayError) -> str:
     cause = getattr(error, "cause", None)
     lines = str(error).strip().splitlines() or [type(error).__name__]
     return f"{type(cause).__name__}: {cause}" if isinstance(cause, Exception) else lines[0]

@@ -1,7 +1,7 @@
-"""An output file, which is also the record of how far its run has come.
+"""The output file of a run, which also shows how far the run has got.
 
-Results are only appended, in input order, so whatever stops a run leaves whole lines and at most
-one torn line. Beside it, `NAME.resume.json` holds the input's digest and the settings.
+Results are only appended, in input order, so a crash leaves complete lines and at most one
+partial line. `NAME.resume.json`, beside the output, holds the input's digest and the settings.
 """
 
 import io
@@ -10,11 +10,10 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
+from promptwire.batch._input import FilePath, Line
 from promptwire.batch._locking import try_lock
-from promptwire.batch._records import VERSION, Record, record_of
-from promptwire.batch._source import FilePath, Line
+from promptwire.batch._records import VERSION, Record, read_record
 from promptwire.inputs import InputError
 from promptwire.inputs._json import dump, parse
 from promptwire.inputs._system import replace_file
@@ -23,7 +22,7 @@ _FORMAT = "promptwire-batch"
 _START_AGAIN = "choose another output, or start again with --overwrite (overwrite=True)"
 
 
-class Journal:
+class OutputFile:
     """A locked output file. Nothing in it changes until `begin`."""
 
     def __init__(self, file: io.FileIO, path: Path, overwrite: bool) -> None:
@@ -35,8 +34,8 @@ class Journal:
         self._settings = self._stored_settings() if self._resumes else {}
         self._end = 0
 
-    def agree(self, settings: Mapping[str, Any]) -> None:
-        """Take these settings, or refuse them if the rows so far were made with others."""
+    def check_settings(self, settings: Mapping[str, object]) -> None:
+        """Refuse settings that differ from those of the existing rows. A new run adopts them."""
         settings = json.loads(dump(settings))
         if not self._resumes:
             self._settings |= settings
@@ -47,7 +46,7 @@ class Journal:
                 )
 
     def replay(self, lines: Iterator[Line]) -> Iterator[Record]:
-        """The records so far. It takes from `lines` just the ones that they answer."""
+        """Yield the existing records, and consume the matching input line for each."""
         if not self._resumes:
             return
         with open(self._file.fileno(), "rb", closefd=False) as reader:
@@ -57,18 +56,11 @@ class Journal:
                 if not text.endswith(b"\n") or b"\0" in text:
                     return
                 try:
-                    record = record_of(json.loads(text))
-                    in_order = record.line == next(lines).number
-                except (
-                    ValueError,
-                    TypeError,
-                    KeyError,
-                    OverflowError,
-                    RecursionError,
-                    StopIteration,
-                ):
-                    in_order = False
-                if not in_order:
+                    record = read_record(json.loads(text))
+                except (ValueError, RecursionError):
+                    record = None
+                line = next(lines, None)
+                if record is None or line is None or record.line != line.number:
                     raise InputError(
                         f"line {count} of {self._path} is not the result that a run wrote there, "
                         f"so the file was edited; {_START_AGAIN}"
@@ -80,7 +72,7 @@ class Journal:
         """Drop what follows the replayed records, and store the settings of a new run."""
         if os.fstat(self._file.fileno()).st_size != self._end:
             self._file.truncate(self._end)
-            # Old rows must be gone before new settings can vouch for them.
+            # Otherwise a crash could leave old rows beside the new settings.
             self.sync()
         if not self._resumes:
             document = {"format": _FORMAT, "version": VERSION, "settings": self._settings}
@@ -88,16 +80,16 @@ class Journal:
 
     def append(self, record: Record) -> None:
         data = memoryview(f"{record.json}\n".encode())
-        with self._naming_the_file():
+        with self._explain_write_errors():
             while data:
                 data = data[os.write(self._file.fileno(), data) :]
 
     def sync(self) -> None:
-        with self._naming_the_file():
+        with self._explain_write_errors():
             os.fsync(self._file.fileno())
 
     @contextmanager
-    def _naming_the_file(self) -> Iterator[None]:
+    def _explain_write_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -107,7 +99,7 @@ class Journal:
                 "the rows so far are kept, and the same command resumes",
             ) from error
 
-    def _stored_settings(self) -> dict[str, Any]:
+    def _stored_settings(self) -> dict[str, object]:
         path = self._settings_path
         try:
             document = parse(path.read_bytes(), str(path))
@@ -118,10 +110,9 @@ class Journal:
         except InputError as error:
             raise InputError(f"{error}; {_START_AGAIN}") from None
         match document:
-            case {"format": kind, "version": version, "settings": dict(settings)} if (
-                kind == _FORMAT and version == VERSION
-            ):
-                return settings
+            case {"format": kind, "version": version, "settings": dict(settings)}:
+                if (kind, version) == (_FORMAT, VERSION):
+                    return settings
         raise InputError(f"{path} is no resume file of version {VERSION}; {_START_AGAIN}")
 
 
@@ -131,9 +122,7 @@ def _difference(name: str, stored: object, value: object) -> str:
     if name.endswith("_digest"):
         return f"with other settings: the {name.removesuffix('_digest').replace('_', ' ')} changed"
     if isinstance(stored, dict) and isinstance(value, dict):
-        name = next(
-            key for key in {**stored, **value} if stored.get(key, ...) != value.get(key, ...)
-        )
+        name = next(key for key in stored | value if stored.get(key, ...) != value.get(key, ...))
         old, new = (dump(side[name]) if name in side else "unset" for side in (stored, value))
     else:
         old, new = dump(stored), dump(value)
@@ -141,7 +130,8 @@ def _difference(name: str, stored: object, value: object) -> str:
 
 
 @contextmanager
-def open_journal(output: FilePath, source: FilePath, *, overwrite: bool) -> Iterator[Journal]:
+def open_output(output: FilePath, source: FilePath, *, overwrite: bool) -> Iterator[OutputFile]:
+    """Open and lock the output, creating it and its folder if needed."""
     path = Path(output)
     if os.fspath(output) == "-" or (path.exists() and not path.is_file()):
         raise InputError(f"the output must be a file, which a run can resume from, not {path}")
@@ -153,4 +143,4 @@ def open_journal(output: FilePath, source: FilePath, *, overwrite: bool) -> Iter
             raise InputError(
                 f"another run is writing {path}; wait for it, or choose another output"
             )
-        yield Journal(file, path, overwrite)
+        yield OutputFile(file, path, overwrite)

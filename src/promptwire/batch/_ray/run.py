@@ -2,19 +2,17 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Awaitable, Iterator, Mapping
+from contextlib import aclosing, contextmanager
 from typing import Any, Unpack
 
 import ray
 
-from promptwire.batch._api import Run, RunOptions
+from promptwire.batch._api import CheckedOptions, RunOptions
 from promptwire.batch._blocking import run_on_new_loop
-from promptwire.batch._ray_pool import ActorPool
+from promptwire.batch._input import FilePath
+from promptwire.batch._ray.pool import ActorPool, Model
 from promptwire.batch._records import BatchSummary
-from promptwire.batch._runner import run
-from promptwire.batch._source import FilePath
-from promptwire.batch._worker import Model
 from promptwire.engine_bridge import AsyncBridge, BridgeOptions
 from promptwire.inputs import EngineError, InputError, SamplingParams
 from promptwire.inputs._values import check_int
@@ -28,52 +26,57 @@ def run_batch(
     *,
     address: str = "auto",
     actors: int | None = None,
-    actor_options: Mapping[str, Any] | None = None,
+    actor_options: Mapping[str, object] | None = None,
     bridge_options: BridgeOptions | None = None,
     **options: Unpack[RunOptions],
 ) -> BatchSummary:
-    """`promptwire.batch.run_batch`, with an engine in each of several Ray actors.
+    """Run a JSON Lines file like `promptwire.batch.run_batch`, on engines in Ray actors.
 
-    Both files stay on this machine. A process that is already connected to Ray stays so, and
-    `address` is then not used. `actor_options` are Ray's, such as `num_gpus`; `bridge_options` are
-    those of `Bridge`. By default there is an actor for each GPU, or group of GPUs that one engine
-    needs, and a single actor on a cluster with none.
+    Args:
+        model: What each actor opens a bridge on. A folder must be readable on every node.
+        input: The file of prompts, on this machine.
+        output: The file of results, on this machine.
+        params: The sampling parameters, by default those in `bridge_options`.
+        address: The cluster to join. It is not used if this process is already connected to Ray.
+        actors: How many engines to run. By default there are as many as fit on the cluster's
+            GPUs, or one if it has none.
+        actor_options: Ray's options for each actor, such as `num_gpus`.
+        bridge_options: The options of `Bridge`.
+        **options: The options of `promptwire.batch.run_batch`. `concurrency` is per actor.
+
+    Returns:
+        The totals over the whole file, including the rows of earlier runs.
+
+    Raises:
+        InputError: As for `promptwire.batch.run_batch`, or `address` would start a new cluster.
+        EngineError: The cluster cannot be reached, an actor cannot start, two actors differ in
+            their settings, or a line failed three times. The run can be resumed.
     """
     if isinstance(model, str | os.PathLike) and os.path.isdir(model):
-        # An actor has a working folder of its own.
+        # An actor has a different working directory.
         model = os.path.abspath(model)
     bridge_options = bridge_options or {}
-    # Building a bridge checks its options, and loads nothing.
+    # Creating a bridge checks its options without loading anything.
     own_params = AsyncBridge(model, **bridge_options).sampling_params
-    plan = Run(own_params if params is None else params, options)
+    checked = CheckedOptions(own_params if params is None else params, options)
     if actors is not None:
         actors = check_int(actors, "actors", 1, 2**16)
-
-    async def work(count: int, resources: Mapping[str, Any]) -> BatchSummary:
-        pool = ActorPool(
-            model,
-            bridge_options,
-            actors=count,
-            concurrency=plan.concurrency,
-            actor_options=resources,
-        )
-        try:
-            return await run(
-                pool, plan.job, input, output, overwrite=plan.overwrite, progress=plan.progress
-            )
-        finally:
-            await pool.aclose()
-
     with _connected(address):
         gpus = ray.cluster_resources().get("GPU", 0)
-        placed = placement(gpus, bridge_options, actors, actor_options or {})
-        return run_on_new_loop(work(*placed))
+        count, resources = placement(gpus, bridge_options, actors, actor_options or {})
+        pool = ActorPool(model, bridge_options, count, checked.concurrency, resources)
+        return run_on_new_loop(_then_close(checked.run(pool, input, output), pool))
+
+
+async def _then_close(run: Awaitable[BatchSummary], pool: ActorPool) -> BatchSummary:
+    async with aclosing(pool):
+        return await run
 
 
 def placement(
     gpus: float, bridge: BridgeOptions, actors: int | None, given: Mapping[str, Any]
-) -> tuple[int, dict[str, Any]]:
-    """How many actors to start on a cluster with this many GPUs, and what each asks for."""
+) -> tuple[int, Mapping[str, object]]:
+    """The number of actors for a cluster with this many GPUs, and the Ray options of each."""
     uses_gpus = (
         gpus > 0
         and bridge.get("engine", "auto") in ("auto", "transformers", "vllm")
@@ -89,6 +92,7 @@ def placement(
 
 @contextmanager
 def _connected(address: str) -> Iterator[None]:
+    """Connect to a cluster for the duration, unless this process is already connected."""
     if ray.is_initialized():
         yield
         return

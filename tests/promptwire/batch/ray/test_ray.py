@@ -182,7 +182,7 @@ def local_actors(monkeypatch):
     import copy
     from types import SimpleNamespace
 
-    from promptwire.batch import _ray_pool, _ray_run
+    from promptwire.batch._ray import pool, run
 
     started = []
 
@@ -190,7 +190,7 @@ def local_actors(monkeypatch):
         engine = copy.copy(options["engine"])
         engine.requests = []
         started.append(engine)
-        actor = _ray_pool.EngineActor(model, options | {"engine": engine}, job)
+        actor = pool.EngineActor(model, options | {"engine": engine}, job)
         return SimpleNamespace(
             **{
                 name: SimpleNamespace(
@@ -207,7 +207,7 @@ def local_actors(monkeypatch):
         is_initialized=lambda: True,
         cluster_resources=dict,
     )
-    for module in (_ray_pool, _ray_run):
+    for module in (pool, run):
         monkeypatch.setattr(module, "ray", stand_in)
     return started
 
@@ -264,7 +264,7 @@ def test_an_actor_that_refuses_the_job_closes_its_engine(local_actors, pre, sour
 def test_an_actor_finds_a_relative_folder_from_its_own_working_folder(
     local_actors, tiny_model, source, output, monkeypatch
 ):
-    from promptwire.batch._ray_pool import EngineActor
+    from promptwire.batch._ray.pool import EngineActor
 
     start = EngineActor.start
 
@@ -314,7 +314,7 @@ def test_arrows_arrays_of_numbers_reach_the_template_as_lists():
     ],
 )
 def test_by_default_the_actors_fill_the_gpus(gpus, bridge, given, expected):
-    from promptwire.batch._ray_run import placement
+    from promptwire.batch._ray.run import placement
 
     actors, resources = placement(gpus, bridge, None, given)
     assert (actors, resources["num_gpus"]) == expected

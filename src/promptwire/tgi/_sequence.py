@@ -1,4 +1,4 @@
-"""One sequence's deltas as TGI's tokens and details."""
+"""Collects the deltas of one generated sequence as TGI's tokens and details."""
 
 import math
 from collections.abc import Sequence
@@ -8,8 +8,8 @@ from promptwire.preprocess._tokenize import Detokenizer, TextTokenizer
 from promptwire.tgi._shapes import FinishReason, PrefillToken, SequenceDetails, Token
 
 
-class Transcript:
-    """Grows by a token with each delta. The texts of the plain tokens add up to `text`."""
+class GeneratedSequence:
+    """One reply as it is generated. The texts of its non-special tokens add up to `text`."""
 
     def __init__(self, tokenizer: TextTokenizer, prompt: Sequence[int], seed: int | None) -> None:
         self.seed = seed
@@ -20,16 +20,16 @@ class Transcript:
         self._prompt = prompt
         self._prompt_logprobs: Sequence[float | None] | None = None
         self._pieces: list[str] = []
-        self._spelt = 0
+        self._decoded_chars = 0
         # A delta's text is held back while it may become a stop string, but a token's is not.
-        self._spelling = Detokenizer(tokenizer, prompt, skip_special_tokens=True)
+        self._detokenizer = Detokenizer(tokenizer, prompt, skip_special_tokens=True)
 
     @property
     def text(self) -> str:
         return "".join(self._pieces)
 
     def add(self, delta: Delta) -> Token | None:
-        """Take the next delta, which has one id, or none if it only ends the reply."""
+        """Add a delta and return its token. A delta that only ends the reply has none."""
         self._pieces.append(delta.text)
         if delta.prompt_logprobs is not None:
             self._prompt_logprobs = delta.prompt_logprobs
@@ -41,17 +41,16 @@ class Transcript:
         if not delta.token_ids:
             return None
         (token_id,) = delta.token_ids
-        text = self._spelling.add(token_id)
+        text = self._detokenizer.add(token_id)
         if self.finish_reason:
             # The reply may end inside its last token, or inside a character.
-            text = self.text[self._spelt :]
-        self._spelt += len(text)
-        self.tokens.append(
-            self._token(token_id, text, delta.logprobs[0] if delta.logprobs else None)
-        )
+            text = self.text[self._decoded_chars :]
+        self._decoded_chars += len(text)
+        token = self._token(token_id, text, delta.logprobs[0] if delta.logprobs else None)
+        self.tokens.append(token)
         if delta.top_logprobs:
-            self.top_tokens.append(self._likeliest(delta.top_logprobs[0]))
-        return self.tokens[-1]
+            self.top_tokens.append(self._top_tokens(delta.top_logprobs[0]))
+        return token
 
     def mean_logprob(self) -> float:
         logprobs = [-math.inf if t["logprob"] is None else t["logprob"] for t in self.tokens]
@@ -73,14 +72,14 @@ class Transcript:
     def _prefill(self) -> list[PrefillToken]:
         if self._prompt_logprobs is None:
             return []
-        spelling = Detokenizer(self._tokenizer, (), skip_special_tokens=False)
+        detokenizer = Detokenizer(self._tokenizer, (), skip_special_tokens=False)
         return [
-            PrefillToken(id=token_id, text=spelling.add(token_id), logprob=_finite(logprob))
+            PrefillToken(id=token_id, text=detokenizer.add(token_id), logprob=_finite(logprob))
             for token_id, logprob in zip(self._prompt, self._prompt_logprobs, strict=True)
         ]
 
-    def _likeliest(self, logprobs: dict[int, float]) -> list[Token]:
-        # Each is spelt behind a letter, since a tokenizer may drop the space that opens a text.
+    def _top_tokens(self, logprobs: dict[int, float]) -> list[Token]:
+        # Decode each token after a letter, because a tokenizer may drop a text's leading space.
         letter = self._tokenizer.encode("a", add_special_tokens=False)
         start = len(self._tokenizer.decode(letter))
         return [
@@ -96,5 +95,5 @@ class Transcript:
 
 
 def _finite(logprob: float | None) -> float | None:
-    """JSON has no number for an impossible token."""
+    """None in place of -inf, which JSON cannot represent."""
     return logprob if logprob is not None and math.isfinite(logprob) else None

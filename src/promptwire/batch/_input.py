@@ -1,4 +1,4 @@
-"""The lines of an input file, read in constant memory however long the file is."""
+"""Reads an input file line by line, in memory that does not grow with the file."""
 
 import gzip
 import hashlib
@@ -26,20 +26,22 @@ _BLANK = " \t\r\n\ufeff\x1a"
 
 
 class Line(NamedTuple):
+    """A line of the input that is not blank."""
+
     number: int
     """Counted from 1, blank lines included, as an editor shows it."""
     text: str | None
     """`None` for a line that is longer than the limit."""
 
 
-class Source:
-    """An input file that has been read once, for its `digest` and its `count` of prompts."""
+class InputFile:
+    """An open input file. Creating it reads the file once, for its `digest` and line `count`."""
 
     def __init__(self, file: BinaryIO, name: str) -> None:
         self.name = name
         self.count = 0
         self._file = file
-        self._stamp = self._current_stamp()
+        self._stat = self._size_and_mtime()
         digest = hashlib.sha256()
         first = last = ""
         for number, text in self.lines():
@@ -55,14 +57,10 @@ class Source:
         self.digest = digest.hexdigest()
 
     def lines(self) -> Iterator[Line]:
-        """The lines that are not blank, from the start. One reader at a time."""
+        """The lines that are not blank, from the start. Only one pass may run at a time."""
         try:
-            text = self._text()
-            number = 0
-            while piece := text.readline(_PIECE_CHARS):
-                number += 1
-                line = _rest_of_line(text, piece)
-                if self._current_stamp() != self._stamp:
+            for number, line in enumerate(_bounded_lines(self._text()), 1):
+                if self._size_and_mtime() != self._stat:
                     raise InputError(f"{self.name} changed while it was being read")
                 if line is None or line.strip(_BLANK):
                     yield Line(number, line and line.rstrip(_BLANK))
@@ -77,37 +75,36 @@ class Source:
         head = stream.read(_HEAD_BYTES)
         stream.seek(0)
         encoding = json.detect_encoding(head)
-        return _BorrowedText(
+        return _NonClosingText(
             cast(BinaryIO, stream),
             encoding,
-            # A byte that is not UTF-8 spoils its own line alone.
+            # An invalid byte must fail only its own line, so it is reported when that is parsed.
             "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass",
             newline=None if b"\r" in head and b"\n" not in head else "\n",
         )
 
-    def _current_stamp(self) -> tuple[int, int]:
+    def _size_and_mtime(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())
         return status.st_size, status.st_mtime_ns
 
 
-class _BorrowedText(io.TextIOWrapper):
+class _NonClosingText(io.TextIOWrapper):
     def close(self) -> None:
         """Leave the file open for the next pass."""
 
 
-def _rest_of_line(text: io.TextIOWrapper, piece: str) -> str | None:
-    pieces, length = [piece], len(piece)
-    while piece and not piece.endswith("\n"):
-        piece = text.readline(_PIECE_CHARS)
-        length += len(piece)
-        if length <= MAX_LINE_CHARS:
-            pieces.append(piece)
-    return "".join(pieces) if length <= MAX_LINE_CHARS else None
+def _bounded_lines(text: io.TextIOWrapper) -> Iterator[str | None]:
+    """Each line, or None for one that is over the limit, whose rest is skipped in pieces."""
+    while line := text.readline(MAX_LINE_CHARS + 1):
+        is_too_long = len(line) > MAX_LINE_CHARS
+        while is_too_long and line and not line.endswith("\n"):
+            line = text.readline(_PIECE_CHARS)
+        yield None if is_too_long else line
 
 
 @contextmanager
-def open_source(path: FilePath) -> Iterator[Source]:
-    """`-` is standard input. A pipe can be read only once, so it is copied to a file first."""
+def open_input(path: FilePath) -> Iterator[InputFile]:
+    """Open a file, or standard input for `-`. A pipe is copied, since it is read twice."""
     name = os.fspath(path)
     with ExitStack() as stack:
         file: BinaryIO = stack.enter_context(
@@ -118,4 +115,4 @@ def open_source(path: FilePath) -> Iterator[Source]:
             shutil.copyfileobj(file, copy)
             copy.flush()
             file = copy
-        yield Source(file, "standard input" if name == "-" else name)
+        yield InputFile(file, "standard input" if name == "-" else name)
