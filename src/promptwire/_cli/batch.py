@@ -2,14 +2,13 @@
 
 import asyncio
 from contextlib import aclosing
-from typing import Unpack, cast
+from typing import Unpack
 
 import click
 
 from promptwire import batch
 from promptwire._cli.options import ModelOptions, SamplingOptions, model_options, sampling_options
 from promptwire._terminal import printable
-from promptwire.engine_bridge import BridgeOptions
 from promptwire.inputs import SamplingParams
 from promptwire.inputs._json import decode, params_from_fields, parse
 
@@ -107,7 +106,7 @@ def command(
             address=address,
             actors=ray_actors,
             actor_options={key: value for key, value in resources.items() if value is not None},
-            bridge_options=cast(BridgeOptions, model.bridge_keywords()),
+            bridge_options=model.bridge_keywords(),
             **options,
         )
     _report(summary, output)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import click
 
 from promptwire._cli.options import ModelOptions, model_options
-from promptwire._option_groups import Callback, add_group
+from promptwire._config import Callback, add_group
 from promptwire._terminal import printable
 from promptwire.inputs._system import needs_extra
 from promptwire.tgi import RequestLimits, add_routes
