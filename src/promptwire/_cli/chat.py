@@ -6,7 +6,7 @@ import io
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, cast
 import click
 
 from promptwire._cli.options import ModelOptions, SamplingOptions, model_options, sampling_options
+from promptwire._cli.streams import EXISTING_FILE
 from promptwire._terminal import printable
 from promptwire.inputs import ContextLengthError, InputError, SamplingParams, UnsupportedError
 from promptwire.inputs._values import check_text, suggestion
@@ -31,16 +32,13 @@ _HELP = """\
 /quit        leave, as Ctrl-D does
 Ctrl-C drops the turn that is running. End a line with \\ to go on in the next.
 Start a message with // for a leading slash."""
+_COMMANDS = ("/help", "/image", "/undo", "/retry", "/reset", "/tokens", "/save", "/quit")
 _INTERRUPTED = "[interrupted: that turn is not part of the conversation]"
 
 
 @click.command("chat")
 @click.option("-s", "--system", metavar="TEXT", help="A system message.")
-@click.option(
-    "--load",
-    type=click.Path(exists=True, dir_okay=False),
-    help="Go on with a session that /save wrote.",
-)
+@click.option("--load", type=EXISTING_FILE, help="Go on with a session that /save wrote.")
 @model_options
 @sampling_options(max_tokens=512, temperature=0.8)
 def command(
@@ -77,21 +75,11 @@ class Conversation:
         self, bridge: Bridge, params: SamplingParams, system: str | None, load: str | None
     ) -> None:
         self._params = params
-        self._limit = bridge.max_model_len
         self._system = [] if system is None else [{"role": "system", "content": system}]
-        self._new_session = bridge.session
+        self._bridge = bridge
         self._start = bridge.session() if load is None else bridge.load_session(load)
         self._turns: list[tuple[object, Session]] = []
         self._images: list[Path] = []
-        self._commands: dict[str, Callable[..., None]] = {
-            "/help": lambda: _note(_HELP),
-            "/image": self._attach,
-            "/undo": self._undo,
-            "/retry": self._retry,
-            "/reset": self._reset,
-            "/tokens": self._count,
-            "/save": self._save,
-        }
         if load is None:
             # Report a missing chat template before the user has typed anything.
             bridge.check({"messages": [*self._system, {"role": "user", "content": "a"}]}, params)
@@ -108,18 +96,31 @@ class Conversation:
             text = check_text(entry.removeprefix("/"), "the message")
             self._send([*parts, {"type": "text", "text": text}] if parts else text)
             return
-        name, *rest = entry.strip().split(maxsplit=1)
-        if name not in self._commands:
-            known = [*self._commands, "/quit"]
-            raise InputError(f"unknown command {name!r}; {suggestion(name, known)}")
-        if name in ("/image", "/save"):
-            if not rest:
-                raise InputError(f"{name} needs a path")
-            self._commands[name](Path(os.path.expanduser(rest[0].strip("'\""))))
-        elif rest:
-            raise InputError(f"{name} takes nothing after it")
-        else:
-            self._commands[name]()
+        match entry.strip().split(maxsplit=1):
+            case ["/help"]:
+                _note(_HELP)
+            case ["/image", path]:
+                if not _path(path).is_file():
+                    raise InputError(f"there is no file {str(_path(path))!r}")
+                self._images.append(_path(path))
+            case ["/undo"]:
+                if not self._turns:
+                    raise InputError("there is no turn to take back")
+                self._turns.pop()
+            case ["/retry"]:
+                self._retry()
+            case ["/reset"]:
+                self._start, self._turns, self._images = self._bridge.session(), [], []
+            case ["/tokens"]:
+                mask, limit = self._session.sampled_mask, self._bridge.max_model_len
+                _note(f"{len(mask):,} of {limit:,} tokens, {sum(mask):,} of them sampled")
+            case ["/save", path]:
+                self._session.save(_path(path))
+                _note(f"saved to {_path(path)}")
+            case [name, *rest] if name in _COMMANDS:
+                raise InputError(f"{name} {'takes nothing after it' if rest else 'needs a path'}")
+            case [name, *_]:
+                raise InputError(f"unknown command {name!r}; {suggestion(name, _COMMANDS)}")
 
     def _send(self, content: object) -> None:
         system = [] if self._session.turns else self._system
@@ -143,16 +144,6 @@ class Conversation:
         if session.turns[-1].finish_reason == "length":
             _note("[the reply reached the token limit]")
 
-    def _attach(self, path: Path) -> None:
-        if not path.is_file():
-            raise InputError(f"there is no file {str(path)!r}")
-        self._images.append(path)
-
-    def _undo(self) -> None:
-        if not self._turns:
-            raise InputError("there is no turn to take back")
-        self._turns.pop()
-
     def _retry(self) -> None:
         if not self._turns:
             raise InputError("there is no reply to sample again")
@@ -163,16 +154,9 @@ class Conversation:
             self._turns.append(earlier)
             raise
 
-    def _reset(self) -> None:
-        self._start, self._turns, self._images = self._new_session(), [], []
 
-    def _count(self) -> None:
-        mask = self._session.sampled_mask
-        _note(f"{len(mask):,} of {self._limit:,} tokens, {sum(mask):,} of them sampled")
-
-    def _save(self, path: Path) -> None:
-        self._session.save(path)
-        _note(f"saved to {path}")
+def _path(typed: str) -> Path:
+    return Path(os.path.expanduser(typed.strip("'\"")))
 
 
 def _entries(interactive: bool) -> Iterator[str]:

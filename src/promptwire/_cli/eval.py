@@ -5,14 +5,14 @@ from typing import Any
 import click
 
 from promptwire._cli.options import engine_options
-from promptwire._cli.streams import report
+from promptwire._cli.streams import EXISTING_FILE, report
 from promptwire._terminal import printable
 
 _SHOWN_ERRORS = 3
 
 
 @click.command()
-@click.argument("config", type=click.Path(exists=True, dir_okay=False))
+@click.argument("config", type=EXISTING_FILE)
 @click.option("-m", "--model", metavar="MODEL", help="Replaces the config's model and tokenizer.")
 @click.option(
     "--set",

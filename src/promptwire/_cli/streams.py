@@ -1,11 +1,15 @@
-"""Reading standard input, and writing messages to standard error."""
+"""Reading files and standard input, and writing messages to standard error."""
 
 import sys
 from typing import BinaryIO
 
+import click
+
 from promptwire._terminal import printable
 from promptwire.inputs import DEFAULT_LIMITS, InputError
 from promptwire.inputs._json import decode_text
+
+EXISTING_FILE = click.Path(exists=True, dir_okay=False)
 
 
 def read_limited(file: BinaryIO, name: str, max_bytes: int) -> str:

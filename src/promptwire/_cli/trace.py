@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import click
+from promptwire._cli.streams import report
 
 
 class Trace:
@@ -37,4 +37,4 @@ def tracing(*, save: bool) -> Iterator[Trace]:
             yield trace
         finally:
             json.dump({"traceEvents": trace.events}, file)
-    click.echo(f"note: the trace is in {file.name}", err=True)
+    report(f"note: the trace is in {file.name}")

@@ -12,6 +12,7 @@ from promptwire.inputs._json import parse
 from promptwire.inputs._values import check_dtype
 from promptwire.preprocess import InputPreprocessor
 
+_ALREADY_RUNNING = "the engine is already running"
 _GIVE_A_MODEL = "give the Hugging Face model's name or folder there, or with --model"
 
 
@@ -39,11 +40,10 @@ def locate_model(
     elif name.startswith(("/", ".")) and not os.path.isdir(name):
         raise InputError(f"{key} is {name!r}, which is not a folder; {_GIVE_A_MODEL}")
     base = _json_object(Path(name, "adapter_config.json")).get("base_model_name_or_path")
+    settings.model = name
     if isinstance(base, str) and settings.params.lora_adapter is None:
         settings.params = settings.params.replace(lora_adapter=name)
         settings.model = base
-    else:
-        settings.model = name
     return name
 
 
@@ -80,16 +80,14 @@ def create_bridge(
     dtype = check_dtype(settings.dtype if is_local and dtype == "auto" else dtype)
     device = device or (settings.device if is_local else None)
     if not is_local and (settings.dtype != "auto" or settings.device):
-        settings.mark_unused("the engine is already running", "the model's dtype and device")
+        settings.mark_unused(_ALREADY_RUNNING, "the model's dtype and device")
     preprocessor = _preprocessor(settings, dtype, notify)
     if engine == "auto":
         setup = EngineSetup(preprocessor=preprocessor, dtype=dtype, device=device)
         engine = "transformers" if settings.params.extra_args else auto_engine(setup)
     options = engine_options(settings, str(engine) if is_local else None)
-    if "device_map" in options and (
-        device or (options["device_map"] == "auto" and _gpu_count() < 2)
-    ):
-        del options["device_map"]
+    if device or (options.get("device_map") == "auto" and _gpu_count() < 2):
+        options.pop("device_map", None)
     return AsyncBridge(
         preprocessor,
         engine=engine,
@@ -108,9 +106,7 @@ def _gpu_count() -> int:
 def engine_options(settings: ModelSettings, engine: str | None) -> dict[str, object]:
     """Translate the settings for the named engine. `None` stands for one that already runs."""
     options: dict[str, object] = {}
-    reason = (
-        f"the {engine} engine has no such option" if engine else "the engine is already running"
-    )
+    reason = f"the {engine} engine has no such option" if engine else _ALREADY_RUNNING
     for setting in settings.engine_settings:
         if engine and engine in setting.options:
             options |= setting.options[engine]

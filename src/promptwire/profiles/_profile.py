@@ -291,11 +291,8 @@ class ModelProfile(BaseSettings):
         for name in ("default_id", "model_ids"):
             if fields[name].is_required():
                 raise InputError(f"the profile {cls.__name__} must give {name} a default")
-        default_id, model_ids = (
-            fields[name].get_default(call_default_factory=True)
-            for name in ("default_id", "model_ids")
-        )
-        if default_id not in model_ids:
+        model_ids = fields["model_ids"].get_default(call_default_factory=True)
+        if fields["default_id"].get_default(call_default_factory=True) not in model_ids:
             raise InputError(f"{cls.__name__}.default_id must be one of its model_ids")
         for name in fields.keys() & Generation.model_fields.keys():
             raise InputError(
@@ -321,10 +318,7 @@ class ModelProfile(BaseSettings):
                 raise ValueError(f"{text[:100]!r} is not a requirement like 'peft>=0.19'") from None
         return requirements
 
-    @field_validator("workers_per_resource")
-    @classmethod
-    def _round_workers(cls, workers: float) -> float:
-        return _resources.check_workers(workers)
+    _round_workers = field_validator("workers_per_resource")(_resources.check_workers)
 
     @classmethod
     def _layer(cls, source: str, values: Mapping[str, object]) -> _layers.Layer:

@@ -106,6 +106,8 @@ def test_ctrl_c_drops_the_running_turn(run, ids_of, monkeypatch):
     ("typed", "replies", "message"),
     [
         ("/udno\na\n", [], "unknown command"),
+        ("/save\n", [], "/save needs a path"),
+        ("/reset now\n", [], "/reset takes nothing after it"),
         (b"\xe9\n", [], "not UTF-8"),
         ("a\n", [EngineError("gone")], "gone"),
     ],

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 import click
 
 from promptwire._cli.options.engine import ENGINE_FLAGS, resolve_engine_flags
+from promptwire._cli.streams import EXISTING_FILE
 from promptwire._config import GEMMA_MODELS, Callback, add_group
 from promptwire.inputs._json import decode_text
 
@@ -68,20 +69,14 @@ _FLAGS = [
         ["--revision"], default="main", show_default=True, help="A branch, tag or commit."
     ),
     click.Option(["--tokenizer"], metavar="MODEL", help="Use another model's tokenizer."),
-    click.Option(
-        ["--chat-template"],
-        type=click.Path(exists=True, dir_okay=False),
-        help="A Jinja file to use as the chat template.",
-    ),
+    click.Option(["--chat-template"], type=EXISTING_FILE, help="A chat template in Jinja."),
     click.Option(
         ["--max-model-len"],
         type=click.IntRange(1),
         metavar="N",
         help="The limit on prompt and reply together.",
     ),
-    click.Option(
-        ["--trust-remote-code"], is_flag=True, help="Run code from the model's repository."
-    ),
+    click.Option(["--trust-remote-code"], is_flag=True, help="Run the model repository's code."),
     click.Option(
         ["--profile"],
         metavar="NAME",
@@ -89,7 +84,7 @@ _FLAGS = [
     ),
     click.Option(
         ["--profile-config"],
-        type=click.Path(exists=True, dir_okay=False),
+        type=EXISTING_FILE,
         help="A YAML, JSON or TOML file of settings for the profile.",
     ),
 ]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from promptwire._cli.streams import report
 from promptwire._config import Callback, add_group
 from promptwire.inputs import InputError, SamplingParams, UnsupportedError
 from promptwire.inputs._values import check_int
@@ -63,9 +64,7 @@ class SamplingOptions:
         if params.repetition_penalty == 1:
             return params
         if problem:
-            click.echo(
-                f"note: {problem}, so it counts every token, not the last {window}", err=True
-            )
+            report(f"note: {problem}, so it counts every token, not the last {window}")
             return params
         return params.replace(extra_args={**params.extra_args, _WINDOW: window})
 
@@ -94,10 +93,8 @@ def sampling_options(**defaults: float) -> Callable[[Callback], Callback]:
         )
         for name, (flags, kind, text) in _FLAGS.items()
     ]
-    options.append(
-        click.Option(["--stop"], multiple=True, help="End the reply at this text. Repeatable.")
-    )
-    return lambda command: add_group(command, "sampling", options, build)
+    stop = click.Option(["--stop"], multiple=True, help="End the reply at this text. Repeatable.")
+    return lambda command: add_group(command, "sampling", [*options, stop], build)
 
 
 def _check(name: str, value: Any) -> None:
