@@ -121,5 +121,6 @@ def _without_none(**fields: object) -> dict[str, object]:
 
 def _with_text_keys(tables: Sequence[Mapping[int, float] | None] | None) -> object:
     return tables and [
-        table and {str(token): value for token, value in table.items()} for table in tables
+        None if table is None else {str(token): value for token, value in table.items()}
+        for table in tables
     ]
