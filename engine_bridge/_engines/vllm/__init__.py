@@ -8,6 +8,8 @@ from promptwire.engine_bridge._engines.shared import EngineSetup
 from promptwire.engine_bridge._protocol import Engine
 from promptwire.inputs import UnsupportedError
 
+__all__ = ["open_engine", "refusal"]
+
 
 async def open_engine(setup: EngineSetup) -> Engine:
     """Start vLLM without blocking the event loop."""
