@@ -1,4 +1,4 @@
-"""Prompts to model-ready inputs. Synchronous, thread-safe, and it loads no weights."""
+"""Turns prompts into model-ready inputs. It is synchronous, thread-safe and loads no weights."""
 
 from typing import TYPE_CHECKING
 
@@ -15,7 +15,7 @@ __all__ = ["IOProcessor", "InputPreprocessor", "MediaCacheStats", "ModelInfo"]
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        # The media code imports NumPy, which text has no need of.
+        # The media code imports NumPy, which text prompts do not need.
         if name == "MediaCacheStats":
             from promptwire.preprocess._media import MediaCacheStats
 

@@ -1,9 +1,8 @@
-"""The public face of preprocessing."""
+"""`InputPreprocessor`, the public class of this package."""
 
-import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Never
+from typing import TYPE_CHECKING
 
 from promptwire.inputs import (
     DEFAULT_LIMITS,
@@ -22,21 +21,27 @@ from promptwire.inputs._values import (
     check_bool,
     check_ids,
     check_int,
-    check_keys,
     check_name,
     check_vocabulary,
     checks_keywords,
     describe,
 )
 from promptwire.preprocess._model import ModelInfo, load_model
-from promptwire.preprocess._prepare import Pipeline, Side, budget_for, prepare_batch, prepare_pairs
+from promptwire.preprocess._plugins import IOProcessor
+from promptwire.preprocess._prepare import (
+    Pipeline,
+    Settings,
+    Side,
+    budget_for,
+    prepare_batch,
+    prepare_pairs,
+)
 from promptwire.preprocess._tokenize import ExactPickle, TextTokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
     from promptwire.preprocess._media import MediaCacheStats
-    from promptwire.preprocess._plugins import IOProcessor
 
 _MEDIA_CACHE_BYTES = 2**30
 _WHITE = (255, 255, 255)
@@ -44,15 +49,15 @@ _WHITE = (255, 255, 255)
 
 @checks_keywords
 class InputPreprocessor:
-    """Turns prompts into a model's inputs. It loads no weights, and threads may share it.
+    """A preprocessor that checks prompts and turns them into one model's inputs.
 
-    Build one with `from_pretrained`. It pickles, with its settings and plugins but not its caches.
+    Build one with `from_pretrained`. It loads no weights, and threads may share it. A pickle of it
+    keeps its settings and plugins, but not its caches.
     """
 
     def __init__(
-        self, model: ModelInfo, tokenizer: "PreTrainedTokenizerBase", settings: Mapping[str, Any]
+        self, model: ModelInfo, tokenizer: "PreTrainedTokenizerBase", settings: Settings
     ) -> None:
-        self._settings = dict(settings)
         self._pipeline = Pipeline(model, TextTokenizer(tokenizer), **settings)
 
     @classmethod
@@ -71,18 +76,33 @@ class InputPreprocessor:
         media_cache_bytes: int = _MEDIA_CACHE_BYTES,
         image_background: tuple[int, int, int] = _WHITE,
         fetcher: Callable[[str], bytes] | None = None,
-        io_processors: "Mapping[str, IOProcessor] | None" = None,
-        **unknown: Never,
+        io_processors: Mapping[str, IOProcessor] | None = None,
     ) -> "InputPreprocessor":
         """Load the config and tokenizer of a hub name, a folder or a loaded model.
 
-        `tokenizer`, `processor` and `chat_template` replace the model's own. `max_model_len`
-        lowers its length limit. `dtype` is what embeddings are cast to. `fetcher` gives the bytes
-        of an `http(s)` URL; without one, URLs are refused. `io_processors` maps a `data_format`
-        to its plugin.
+        Args:
+            model: A hub name, a folder or a loaded transformers model.
+            tokenizer: A name, folder or tokenizer to use in place of the model's own.
+            processor: A name, folder or media processor to use in place of the model's own.
+            chat_template: A Jinja template to use in place of the model's own.
+            max_model_len: A length limit to use in place of the model's own. It may be higher only
+                if the config states no limit, or if positions are relative, as in T5.
+            revision: The hub branch, tag or commit.
+            trust_remote_code: Whether the model's own Python code may run.
+            dtype: The dtype that prompt embeddings are cast to. A loaded model's is the default.
+            limits: Limits on the size of prompts.
+            media_cache_bytes: The size of the cache of processed media.
+            image_background: The RGB colour that shows through transparent images.
+            fetcher: A function that returns the bytes of an `http(s)` URL. Without one, URLs are
+                refused.
+            io_processors: The plugin for each `data_format`.
+
+        Returns:
+            The preprocessor.
+
+        Raises:
+            InputError: An option is wrong or unknown, or the model cannot be loaded.
         """
-        known = inspect.signature(cls.from_pretrained).parameters.keys() - {"unknown"}
-        check_keys(unknown, known, noun="option")
         if not isinstance(limits, Limits):
             raise InputError(f"limits must be a Limits, not {describe(limits)}")
         if max_model_len is not None:
@@ -91,29 +111,27 @@ class InputPreprocessor:
             check_name(chat_template, "chat_template")
         info, loaded_tokenizer = load_model(
             model,
-            tokenizer,
-            processor,
+            getattr(processor, "tokenizer", None) if tokenizer is None else tokenizer,
             max_model_len=max_model_len,
             revision=None if revision is None else check_name(revision, "revision"),
             trust_remote_code=check_bool(trust_remote_code, "trust_remote_code"),
             dtype=dtype,
         )
-        media_options = {
-            "processor": processor,
-            "cache_bytes": media_cache_bytes,
-            "background": image_background,
-            "fetcher": fetcher,
-        }
-        settings = {
+        settings: Settings = {
             "limits": limits,
             "chat_template": chat_template,
-            "media_options": media_options,
+            "media_options": {
+                "processor": processor,
+                "cache_bytes": media_cache_bytes,
+                "background": image_background,
+                "fetcher": fetcher,
+            },
             "io_processors": io_processors,
         }
         self = cls(info, loaded_tokenizer, settings)
         if not isinstance(model, str | os.PathLike):
             self._pipeline.loaded_model = model
-        # These parts check their own options, so one that was given any is built at once.
+        # Media and plugins check their options when they are built, so build them now if given any.
         if not (
             processor is None
             and fetcher is None
@@ -123,7 +141,7 @@ class InputPreprocessor:
             _ = self._pipeline.media
         if io_processors is not None:
             _ = self._pipeline.plugins
-            self._settings["io_processors"] = dict(io_processors)
+            self._pipeline.settings["io_processors"] = dict(io_processors)
         return self
 
     @property
@@ -133,11 +151,12 @@ class InputPreprocessor:
 
     @property
     def tokenizer(self) -> "PreTrainedTokenizerBase":
-        """The transformers tokenizer. Changing it later does not change this preprocessor."""
+        """The transformers tokenizer. Changing it does not affect this preprocessor."""
         return self._pipeline.tokenizer.reference
 
     @property
     def limits(self) -> Limits:
+        """The limits on the size of prompts."""
         return self._pipeline.limits
 
     def preprocess(
@@ -147,10 +166,20 @@ class InputPreprocessor:
         max_length: int | None = None,
         truncate: Side | None = None,
     ) -> ProcessorInputs:
-        """The model's inputs for a prompt. Processed inputs are checked again, and copied.
+        """Check a prompt, and turn it into the model's inputs.
 
-        A prompt that is longer than `max_length` or the model's limit is refused, unless
-        `truncate` names the side to cut. A chat loses its oldest turns, whichever side is named.
+        Args:
+            prompt: Any prompt. Processed inputs are checked again and copied.
+            max_length: The most tokens allowed, if that is fewer than the model's limit.
+            truncate: "left" or "right" cuts a longer prompt on that side. `None` refuses it.
+                A chat loses its oldest turns, whichever side is named.
+
+        Returns:
+            The inputs, which share no list or tensor with the prompt.
+
+        Raises:
+            ContextLengthError: The prompt is too long, and cannot be truncated.
+            InputError: The prompt or an option is wrong.
         """
         checked = checked_request(prompt, "", self.limits)
         return self._pipeline.prepare(checked, max_length=max_length, truncate=truncate).inputs
@@ -162,7 +191,19 @@ class InputPreprocessor:
         max_length: int | None = None,
         truncate: Side | None = None,
     ) -> list[ProcessorInputs]:
-        """What `preprocess` gives for each prompt, only sooner. An error names the prompt."""
+        """Preprocess many prompts. This is faster than calling `preprocess` for each.
+
+        Args:
+            prompts: Any prompts, or processed inputs.
+            max_length: The most tokens allowed, if that is fewer than the model's limit.
+            truncate: "left" or "right" cuts a longer prompt on that side. `None` refuses it.
+
+        Returns:
+            What `preprocess` returns for each prompt, in order.
+
+        Raises:
+            InputError: As in `preprocess`. The message names the prompt by its index.
+        """
         return prepare_batch(self._pipeline, prompts, max_length, truncate)
 
     def token_ids(
@@ -172,7 +213,19 @@ class InputPreprocessor:
         max_length: int | None = None,
         truncate: Side | None = None,
     ) -> list[int]:
-        """Just the ids: the encoder's for an encoder-decoder model, and -1 for an embedding row."""
+        """Preprocess a prompt, and return only its token ids.
+
+        Args:
+            prompt: Any prompt, or processed inputs.
+            max_length: The most tokens allowed, if that is fewer than the model's limit.
+            truncate: "left" or "right" cuts a longer prompt on that side. `None` refuses it.
+
+        Returns:
+            The ids, with -1 for each embedding row. For an encoder-decoder model, the encoder's.
+
+        Raises:
+            InputError: As in `preprocess`.
+        """
         checked = checked_request(prompt, "", self.limits)
         prepared = self._pipeline.prepare(
             checked, max_length=max_length, truncate=truncate, with_tensors=False
@@ -187,37 +240,72 @@ class InputPreprocessor:
         max_length: int | None = None,
         truncate: Side | None = None,
     ) -> list[TokenInputs]:
-        """A cross encoder's inputs for the query with each document."""
+        """Make a cross encoder's inputs by joining the query with each document.
+
+        Args:
+            query: The first text of every pair.
+            documents: The second text of each pair.
+            max_length: The most tokens allowed, if that is fewer than the model's limit.
+            truncate: "left" or "right" cuts a longer pair on that side. `None` refuses it.
+                The longer of the two texts loses tokens first.
+
+        Returns:
+            One input for each document, with `token_type_ids` if the model takes them.
+
+        Raises:
+            ContextLengthError: A pair is too long, and cannot be truncated.
+            InputError: A text or an option is wrong.
+        """
         budget = budget_for(self.model.max_model_len, max_length, truncate)
         return prepare_pairs(self._pipeline, query, documents, budget)
 
     def decode(self, ids: TokenIds, *, skip_special_tokens: bool = True) -> str:
-        """The text of the ids. An embedding row's -1, or an id with no token, gives nothing."""
+        """Turn token ids into text.
+
+        Args:
+            ids: The ids. An embedding row's -1 is skipped, and so is an id that has no token.
+            skip_special_tokens: Whether to leave special tokens out of the text.
+
+        Returns:
+            The text, with its spaces unchanged.
+
+        Raises:
+            InputError: An id is not an integer, or is outside the vocabulary.
+        """
         checked = check_ids(ids, "ids", self.limits, low=EMBEDDING_ID)
         tokenizer = self._pipeline.tokenizer
         check_vocabulary(checked, "ids", max(self.model.vocab_size, tokenizer.size))
         skip = check_bool(skip_special_tokens, "skip_special_tokens")
         return tokenizer.decode(checked, skip_special_tokens=skip)
 
-    def register_io_processor(self, name: str, plugin: "IOProcessor") -> None:
-        """Have `plugin` turn each `DataPrompt` whose `data_format` is `name` into a prompt."""
+    def register_io_processor(self, name: str, plugin: IOProcessor) -> None:
+        """Register a data plugin, replacing any plugin of the same name.
+
+        Args:
+            name: The `data_format` that the plugin handles.
+            plugin: An object with a `pre_process` method.
+
+        Raises:
+            InputError: The name is not a non-empty string, or the object is not a plugin.
+        """
         self._pipeline.plugins.register(name, plugin)
-        self._settings["io_processors"] = {**(self._settings["io_processors"] or {}), name: plugin}
+        settings = self._pipeline.settings
+        settings["io_processors"] = {**(settings["io_processors"] or {}), name: plugin}
 
     def media_cache_stats(self) -> "MediaCacheStats":
-        """The hits, misses and bytes of the cache of processed media."""
+        """Return the hits, misses and bytes of the cache of processed media."""
         return self._pipeline.media.stats()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.model, ExactPickle(self.tokenizer), self._settings)
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.model, ExactPickle(self.tokenizer), self._pipeline.settings)
 
     def __copy__(self) -> "InputPreprocessor":
-        return type(self)(self.model, self.tokenizer, self._settings)
+        return type(self)(self.model, self.tokenizer, self._pipeline.settings)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} for {self.model.name!r}>"
 
 
 def pipeline_of(preprocessor: InputPreprocessor) -> Pipeline:
-    """The parts behind a preprocessor, for the bridge and the command line."""
+    """A preprocessor's implementation, for the bridge and the command line."""
     return preprocessor._pipeline

@@ -1,4 +1,4 @@
-"""What the preprocessor and the engines know of a model, all from its configs."""
+"""`ModelInfo`, and how its sizes, limits and special ids are read from a model's configs."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -36,28 +36,34 @@ _MEDIA_KEY = re.compile("vision|visual|image|audio|video|speech|mel_bins")
 
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo:
-    """The facts of a model that need no weights."""
+    """A model's name, sizes, limits and special ids. None of them needs the weights."""
 
     name: str
     """The hub name or folder. Empty for a model that was built in memory."""
     revision: str | None = None
+    """The hub revision that was requested."""
     trust_remote_code: bool = False
+    """Whether the model's own Python code may run."""
     config: "PreTrainedConfig" = field(repr=False)
+    """The transformers config."""
     vocab_size: int
-    """Rows of the embedding table, which may be more or fewer than the tokenizer has ids."""
+    """The number of rows in the embedding table. The tokenizer may have more or fewer ids."""
     hidden_size: int
-    """Width of the embedding table."""
+    """The width of the embedding table."""
     max_model_len: int
-    """The limit on prompt and reply together; for an encoder-decoder model, on the encoder."""
+    """The most tokens in prompt and reply together, or in an encoder-decoder model's encoder."""
     max_decoder_len: int
+    """The most tokens in the decoder. For a decoder-only model it equals `max_model_len`."""
     is_encoder_decoder: bool
     task: Task
+    """What the model's head does: "generate", "score" (sequence classification) or "none"."""
     eos_token_ids: tuple[int, ...]
+    """The end-of-sequence ids of the configs and the tokenizer."""
     decoder_start_ids: tuple[int, ...]
-    """What an encoder-decoder model's decoder starts from. Empty for any other model."""
+    """The ids that an encoder-decoder model's decoder starts with. Empty for any other model."""
     generation_config: "GenerationConfig | None" = field(repr=False, default=None)
     dtype: str | None = None
-    """What embeddings are cast to. With `None` they keep their own dtype."""
+    """The dtype that prompt embeddings are cast to. With `None` they keep their own."""
 
 
 def describe_model(
@@ -65,14 +71,10 @@ def describe_model(
     config: "PreTrainedConfig",
     generation_config: "GenerationConfig | None",
     tokenizer: "PreTrainedTokenizerBase",
-    *,
-    loaded: "PreTrainedModel | None" = None,
-    max_model_len: int | None = None,
-    revision: str | None = None,
-    trust_remote_code: bool = False,
-    dtype: str | None = None,
+    loaded: "PreTrainedModel | None",
+    max_model_len: int | None,
 ) -> ModelInfo:
-    """Work out a model's facts. A `loaded` model's own table and class overrule its config."""
+    """Read the configs. A `loaded` model's embedding table and class take precedence over them."""
     is_encoder_decoder = bool(getattr(config, "is_encoder_decoder", False))
     decoder = _side(config, "decoder")
     sources = (generation_config, config, decoder)
@@ -86,8 +88,6 @@ def describe_model(
     lengths = _lengths(decoder, stated, tokenizer, task, max_model_len)
     return ModelInfo(
         name=name,
-        revision=revision,
-        trust_remote_code=trust_remote_code,
         config=config,
         vocab_size=vocab_size,
         hidden_size=hidden_size,
@@ -98,32 +98,31 @@ def describe_model(
         eos_token_ids=_eos_token_ids((*sources, tokenizer), vocab_size),
         decoder_start_ids=_decoder_start_ids(name, sources) if is_encoder_decoder else (),
         generation_config=generation_config,
-        dtype=dtype,
     )
 
 
 def mentions_media(config: "PreTrainedConfig") -> bool:
-    """Whether the model may take media. If not, no processor needs to be looked for."""
+    """Whether the config suggests that the model takes media. If not, no processor is loaded."""
     nested = _side(config, "decoder") is not config
     return nested or any(_MEDIA_KEY.search(key) for key in vars(config))
 
 
-def _side(config: "PreTrainedConfig", side: str) -> Any:
-    """The part of a config that describes one side's text model."""
-    part = getattr(config, side, None)
-    return (part if hasattr(part, "get_text_config") else config).get_text_config()  # type: ignore[union-attr]
+def _side(config: "PreTrainedConfig", side: str) -> "PreTrainedConfig":
+    """The part of a config that describes the text model of the encoder or the decoder."""
+    part = getattr(config, side, config)
+    return (part if hasattr(part, "get_text_config") else config).get_text_config()
 
 
 def _first(sources: Iterable[object], *keys: str) -> Any:
+    """The first of these attributes that any of the sources sets, or `None`."""
     values = (getattr(source, key, None) for source in sources for key in keys)
     return next((value for value in values if value is not None), None)
 
 
-def _table_shape(name: str, config: Any, loaded: "PreTrainedModel | None") -> tuple[int, int]:
-    if loaded is not None:
-        table = loaded.get_input_embeddings()
-        if hasattr(table, "num_embeddings"):
-            return _first([table], "num_embeddings"), _first([table], "embedding_dim")
+def _table_shape(name: str, config: object, loaded: "PreTrainedModel | None") -> tuple[int, int]:
+    table = None if loaded is None else loaded.get_input_embeddings()
+    if hasattr(table, "num_embeddings"):
+        return _first([table], "num_embeddings"), _first([table], "embedding_dim")
     rows = _first([config], "vocab_size", "padded_vocab_size")
     # OPT, ALBERT and ELECTRA have a table that is narrower than their layers.
     width = _first([config], "word_embed_proj_dim", "embedding_size", "hidden_size", "d_model")
@@ -155,43 +154,43 @@ def _task(config: "PreTrainedConfig", loaded: "PreTrainedModel | None") -> Task:
     return "generate" if any(not classes or head in classes for head in heads) else "none"
 
 
-def _stated_length(config: Any, keys: Iterable[str]) -> int | None:
+def _stated_length(config: object, keys: Iterable[str]) -> int | None:
     length = _first([config], *keys)
     if not isinstance(length, int) or length <= 0:
         return None
     rope = getattr(config, "rope_parameters", None)
-    # The other kinds of scaling state the length that they reach.
+    # With the other kinds of RoPE scaling, the config already states the scaled length.
     if isinstance(rope, Mapping) and rope.get("rope_type") in ("linear", "dynamic"):
         return int(length * (rope.get("factor") or 1))
     return length
 
 
 def _lengths(
-    config: Any,
+    config: object,
     stated: tuple[int | None, ...],
     tokenizer: "PreTrainedTokenizerBase",
     task: Task,
-    wanted: int | None,
+    requested: int | None,
 ) -> list[int]:
-    """The encoder's limit and the decoder's."""
-    usual = tokenizer.model_max_length
-    usual = int(usual) if usual and usual < _NO_TOKENIZER_LIMIT else None
-    if task != "generate" and usual:
+    """The length limits of the encoder and the decoder. `requested` is `max_model_len`."""
+    reported = tokenizer.model_max_length
+    tokenizer_limit = int(reported) if reported and reported < _NO_TOKENIZER_LIMIT else None
+    if task != "generate" and tokenizer_limit:
         # RoBERTa's config counts two positions that no token can have.
-        stated = tuple(length and min(length, usual) for length in stated)
-    if wanted is None:
-        return [length or usual or _UNSTATED_LENGTH for length in stated]
+        stated = tuple(length and min(length, tokenizer_limit) for length in stated)
+    if requested is None:
+        return [length or tokenizer_limit or _UNSTATED_LENGTH for length in stated]
     if hasattr(config, "relative_attention_num_buckets") and task == "generate":
         # T5's positions are relative, so its stated length is only what it was trained on.
-        return [wanted, wanted]
-    lengths = [min(length or wanted, wanted) for length in stated]
-    if wanted > max(lengths):
-        raise InputError(f"max_model_len is {wanted}, but this model has {max(lengths)} positions")
+        return [requested, requested]
+    lengths = [min(length or requested, requested) for length in stated]
+    if requested > (longest := max(lengths)):
+        raise InputError(f"max_model_len is {requested}, but this model has {longest} positions")
     return lengths
 
 
 def _eos_token_ids(sources: Iterable[object], vocab_size: int) -> tuple[int, ...]:
-    ids: list[Any] = []
+    ids: list[object] = []
     for source in sources:
         value = getattr(source, "eos_token_id", None)
         ids += value if isinstance(value, list | tuple) else [value]

@@ -1,44 +1,46 @@
-"""Loads a model's configs and tokenizer, and says in plain words why that failed."""
+"""Loads a model's configs and tokenizer, and explains any failure to load them."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from promptwire.inputs import InputError
 from promptwire.inputs._values import check_dtype, check_name, describe
 from promptwire.preprocess._model.info import ModelInfo, describe_model
+from promptwire.preprocess._model.transformers_private import optional_file
 
 if TYPE_CHECKING:
-    from transformers import GenerationConfig, PreTrainedTokenizerBase
+    from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 
 def load_model(
-    model: Any,
-    tokenizer: Any,
-    processor: Any,
+    model: "str | os.PathLike[str] | PreTrainedModel",
+    tokenizer: "str | os.PathLike[str] | PreTrainedTokenizerBase | None",
     *,
     max_model_len: int | None,
     revision: str | None,
     trust_remote_code: bool,
     dtype: object,
 ) -> "tuple[ModelInfo, PreTrainedTokenizerBase]":
-    """The facts and the tokenizer of a hub name, a folder or a loaded model."""
+    """Load the `ModelInfo` and the tokenizer of a hub name, a folder or a loaded model."""
     dtype_name = None if dtype is None or check_dtype(dtype) == "auto" else check_dtype(dtype)
     loaded = None
     if isinstance(model, str | os.PathLike):
         from transformers import AutoConfig
 
-        name = _location(model, "model")
-        with _explained("model", name, revision):
+        name = _checked_source(model, "model")
+        with _explain_errors("model", name, revision):
             config = AutoConfig.from_pretrained(
                 name, revision=revision, trust_remote_code=trust_remote_code
             )
             generation_config = _generation_config(name, revision)
     elif hasattr(model, "config") and hasattr(model, "get_input_embeddings"):
         # A peft wrapper's own class says nothing about the task.
-        loaded = model.get_base_model() if hasattr(model, "get_base_model") else model
-        name, config = loaded.name_or_path, loaded.config
+        unwrap = getattr(model, "get_base_model", None)
+        loaded = unwrap() if unwrap else model
+        name, config = loaded.name_or_path or "", loaded.config
         generation_config = getattr(loaded, "generation_config", None)
         dtype_name = dtype_name or str(loaded.dtype).removeprefix("torch.")
     else:
@@ -48,34 +50,23 @@ def load_model(
         )
 
     if tokenizer is None:
-        tokenizer = getattr(processor, "tokenizer", None)
-    if tokenizer is None:
         if not name:
             raise InputError("this model was not loaded from a name or folder; pass tokenizer=")
-        tokenizer = _tokenizer(name, revision, trust_remote_code)
+        tokenizer = _load_tokenizer(name, revision, trust_remote_code)
     elif isinstance(tokenizer, str | os.PathLike):
-        source = _location(tokenizer, "tokenizer")
-        tokenizer = _tokenizer(source, revision if source == name else None, trust_remote_code)
+        source = _checked_source(tokenizer, "tokenizer")
+        tokenizer = _load_tokenizer(source, revision if source == name else None, trust_remote_code)
     elif not hasattr(tokenizer, "convert_ids_to_tokens"):
         raise InputError(
             "tokenizer must be a hub name, a folder or a transformers tokenizer, "
             f"not {describe(tokenizer)}"
         )
-    info = describe_model(
-        name,
-        config,
-        generation_config,
-        tokenizer,
-        loaded=loaded,
-        max_model_len=max_model_len,
-        revision=revision,
-        trust_remote_code=trust_remote_code,
-        dtype=dtype_name,
-    )
+    info = describe_model(name, config, generation_config, tokenizer, loaded, max_model_len)
+    info = replace(info, revision=revision, trust_remote_code=trust_remote_code, dtype=dtype_name)
     return info, tokenizer
 
 
-def _location(value: str | os.PathLike[str], what: str) -> str:
+def _checked_source(value: str | os.PathLike[str], what: str) -> str:
     name = os.path.expanduser(check_name(os.fspath(value), what))
     if os.path.isfile(name):
         raise InputError(f"{what} {name!r} is a file; pass the folder that holds it")
@@ -89,22 +80,15 @@ def _location(value: str | os.PathLike[str], what: str) -> str:
 
 def _generation_config(name: str, revision: str | None) -> "GenerationConfig | None":
     from transformers import GenerationConfig
-    from transformers.utils.hub import cached_file
 
-    path = cached_file(
-        name,
-        "generation_config.json",
-        revision=revision,
-        _raise_exceptions_for_missing_entries=False,
-        _raise_exceptions_for_connection_errors=False,
-    )
+    path = optional_file(name, "generation_config.json", revision)
     return GenerationConfig.from_pretrained(os.path.dirname(path)) if path else None
 
 
-def _tokenizer(name: str, revision: str | None, trust: bool) -> "PreTrainedTokenizerBase":
+def _load_tokenizer(name: str, revision: str | None, trust: bool) -> "PreTrainedTokenizerBase":
     from transformers import AutoTokenizer
 
-    with _explained("tokenizer", name, revision):
+    with _explain_errors("tokenizer", name, revision):
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
             name, revision=revision, trust_remote_code=trust
         )
@@ -115,7 +99,7 @@ def _tokenizer(name: str, revision: str | None, trust: bool) -> "PreTrainedToken
 
 
 @contextmanager
-def _explained(what: str, name: str, revision: str | None) -> Iterator[None]:
+def _explain_errors(what: str, name: str, revision: str | None) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # A broken file can raise anything, a bare Exception included.

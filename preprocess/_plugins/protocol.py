@@ -1,4 +1,4 @@
-"""What a plugin is."""
+"""The interface that a data plugin implements."""
 
 from typing import Any, Protocol, runtime_checkable
 
@@ -7,12 +7,24 @@ from promptwire.inputs import Prompt
 
 @runtime_checkable
 class IOProcessor(Protocol):
-    """Turns the data of one `data_format` into a prompt. Several threads may call it at once.
+    """A plugin that turns the data of one `data_format` into a prompt.
 
-    It may also have `post_process(result)`, whose value becomes `result.data`, and
-    `sampling_params(data, params)`, whose value replaces the request's parameters.
+    Several threads may call it at once. Two more methods are optional: what `post_process(result)`
+    returns becomes `result.data`, and what `sampling_params(data, params)` returns
+    replaces the request's parameters.
     """
 
     def pre_process(self, data: Any, /) -> Prompt:
-        """Any prompt but another `DataPrompt`. `data` is a copy of the caller's."""
+        """Make a prompt from the data.
+
+        Args:
+            data: A copy of the `DataPrompt`'s data.
+
+        Returns:
+            Any prompt except another `DataPrompt`.
+
+        Raises:
+            Exception: Any error reaches the caller as an `InputError` that names the plugin,
+                except that an `UnsupportedError` keeps its type.
+        """
         ...

@@ -1,114 +1,111 @@
-"""Finds the plugin of a data format, runs it, and checks what it gives."""
+"""Finds the plugin of a data format, runs it, and checks the prompt that it returns."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from importlib.metadata import EntryPoint, entry_points
-from typing import Any, cast
+from typing import TypeAlias, cast
 
-from promptwire.inputs import (
-    DataPrompt,
-    InputError,
-    Limits,
-    PromptwireError,
-    SamplingParams,
-    UnsupportedError,
+from promptwire.inputs import InputError, Limits, PromptwireError, SamplingParams, UnsupportedError
+from promptwire.inputs._checks import (
+    CheckedChat,
+    CheckedData,
+    CheckedEmbeds,
+    CheckedPair,
+    CheckedText,
+    CheckedTokens,
+    checked_prompt,
 )
-from promptwire.inputs._checks import CheckedPrompt, checked_prompt
 from promptwire.inputs._values import check_mapping, check_name, describe, join_path, suggestion
-from promptwire.preprocess._plugins.formats import MediaFormat
+from promptwire.preprocess._plugins.formats import MediaFormat, MediaModel
 from promptwire.preprocess._plugins.protocol import IOProcessor
 
 ENTRY_POINT_GROUP = "promptwire.io_processors"
+FinalPrompt: TypeAlias = CheckedText | CheckedTokens | CheckedEmbeds | CheckedPair | CheckedChat
+"""A checked prompt of any kind except a data prompt."""
 
 _CARRIED_KEYS = ("cache_salt", "multi_modal_data", "multi_modal_uuids", "mm_processor_kwargs")
 
 
 @dataclass(frozen=True)
 class ResolvedPlugin:
-    """The plugin that made a prompt."""
+    """The plugin that made a prompt, with the data that it was given."""
 
     name: str
     plugin: IOProcessor
-    data: Any = field(repr=False)
+    data: object = field(repr=False)
 
     def sampling_params(self, params: SamplingParams) -> SamplingParams:
-        """The request's parameters, with those that the data sets."""
+        """The request's parameters, after the plugin's optional `sampling_params` step."""
         step = getattr(self.plugin, "sampling_params", None)
         if step is None:
             return params
         subject = f"the {self.name!r} plugin"
-        with _blaming(subject):
+        with _naming_plugin_errors(subject):
             made = step(self.data, params)
         if not isinstance(made, SamplingParams):
             raise InputError(f"{subject} gave {describe(made)}, and not SamplingParams")
         return made
 
-    def post_process(self, result: Any) -> Any:
-        """What the plugin makes of the result, or `None` if it has no such step."""
+    def post_process(self, result: object) -> object:
+        """Run the plugin's `post_process` step, or return `None` if it has none."""
         step = getattr(self.plugin, "post_process", None)
         try:
             return None if step is None else step(result)
         except Exception as error:
             raise PromptwireError(
-                f"the {self.name!r} plugin failed on the result: {_account(error)}"
+                f"the {self.name!r} plugin failed on the result: {_error_text(error)}"
             ) from error
 
 
 class PluginRegistry:
-    """A registered plugin comes before a built-in one, and that before an installed one."""
+    """A preprocessor's plugins. A name is looked up as registered, built-in, then installed."""
 
     def __init__(
-        self,
-        plugins: Mapping[str, IOProcessor] | None,
-        *,
-        limits: Limits,
-        placeholder: Callable[[str], str],
-        has_template: Callable[[], bool] = lambda: True,
+        self, plugins: Mapping[str, IOProcessor] | None, limits: Limits, model: MediaModel
     ) -> None:
+        # It imports the chat code, which `import promptwire` must not load.
+        from promptwire.preprocess._plugins.openai_chat import OpenAIChatFormat
+
         self._limits = limits
         self._lock = threading.RLock()
-        self._plugins: dict[str, IOProcessor] = {}
-        self._built_in: dict[str, Callable[[], IOProcessor]] = {
-            "image": partial(MediaFormat, "image", placeholder, has_template),
-            "audio": partial(MediaFormat, "audio", placeholder, has_template),
-            "openai-chat": _openai_chat,
+        self._plugins: dict[str, IOProcessor] = {
+            "image": MediaFormat("image", model),
+            "audio": MediaFormat("audio", model),
+            "openai-chat": OpenAIChatFormat(),
         }
-        for name, plugin in check_mapping(
-            {} if plugins is None else plugins, "io_processors"
-        ).items():
-            self.register(name, plugin)
+        if plugins is not None:
+            for name, plugin in check_mapping(plugins, "io_processors").items():
+                self.register(name, plugin)
 
-    def register(self, name: str, plugin: IOProcessor) -> None:
+    def register(self, name: object, plugin: object) -> None:
         name = check_name(name, "a plugin's name")
         with self._lock:
             self._plugins[name] = _checked_plugin(name, plugin)
 
-    def resolve(self, prompt: DataPrompt, path: str) -> tuple[CheckedPrompt, ResolvedPlugin]:
-        """The checked prompt that a checked data prompt stands for."""
+    def resolve(self, prompt: CheckedData, path: str) -> tuple[FinalPrompt, ResolvedPlugin]:
+        """Run a data prompt's plugin. Return the checked prompt that it made, and the plugin."""
         name = prompt["data_format"]
         plugin = self._find(name, path)
         subject = f"the {name!r} plugin" + (f" of {path}" if path else "")
-        with _blaming(subject):
+        with _naming_plugin_errors(subject):
             made = plugin.pre_process(prompt["data"])
         try:
-            checked: Any = checked_prompt(made, limits=self._limits)
+            checked = checked_prompt(made, limits=self._limits)
         except InputError as error:
             raise InputError(f"{subject} gave no valid prompt: {error}") from error
+        if "data_format" not in checked and not prompt.keys().isdisjoint(_CARRIED_KEYS):
+            merged = _carry_over(prompt, checked, subject)
+            checked = checked_prompt(merged, path, self._limits, copy=False)
         if "data_format" in checked:
             raise InputError(f"{subject} gave another data prompt, but must give a final one")
-        if carried := {key: prompt.get(key) for key in _CARRIED_KEYS if key in prompt}:
-            _carry_over(carried, checked, subject)
-            checked = checked_prompt(checked, path, self._limits, copy=False)
-        return cast(CheckedPrompt, checked), ResolvedPlugin(name, plugin, prompt["data"])
+        return checked, ResolvedPlugin(name, plugin, prompt["data"])
 
     def _find(self, name: str, path: str) -> IOProcessor:
         with self._lock:
             if name not in self._plugins:
-                build = self._built_in.get(name)
-                self._plugins[name] = build() if build else self._installed(name, path)
+                self._plugins[name] = self._installed(name, path)
             return self._plugins[name]
 
     def _installed(self, name: str, path: str) -> IOProcessor:
@@ -121,18 +118,12 @@ class PluginRegistry:
             )
         if found:
             return _checked_plugin(name, _load(*found.values()))
-        known = sorted({*self._plugins, *self._built_in, *installed.names})
+        known = sorted({*self._plugins, *installed.names})
         hint = suggestion(name, known)
         listing = f"; the known ones are {', '.join(known)}" if hint.endswith("?") else ""
         raise InputError(
             f"unknown {join_path(path, 'data_format')} {name[:100]!r}{listing}; {hint}"
         )
-
-
-def _openai_chat() -> IOProcessor:
-    from promptwire.preprocess._plugins.openai_chat import OpenAIChatFormat
-
-    return OpenAIChatFormat()
 
 
 def _load(point: EntryPoint) -> object:
@@ -142,7 +133,7 @@ def _load(point: EntryPoint) -> object:
         return target if is_ready else target()
     except Exception as error:
         raise InputError(
-            f"the {point.name!r} plugin ({point.value}) cannot be loaded: {_account(error)}"
+            f"the {point.name!r} plugin ({point.value}) cannot be loaded: {_error_text(error)}"
         ) from error
 
 
@@ -154,31 +145,34 @@ def _checked_plugin(name: str, plugin: object) -> IOProcessor:
     return cast(IOProcessor, plugin)
 
 
-def _carry_over(carried: Mapping[str, Any], made: dict[str, Any], subject: str) -> None:
-    """Add the data prompt's options to the plugin's prompt. Neither may overrule the other."""
-    target = made.get("encoder_prompt", made)
-    for key, value in carried.items():
-        if key == "cache_salt":
-            clash = target.setdefault(key, value) != value
-        else:
-            own = target.get(key, {})
+def _carry_over(prompt: CheckedData, made: FinalPrompt, subject: str) -> dict[str, object]:
+    """Add the data prompt's options to the plugin's prompt. Neither may override the other."""
+    if "encoder_prompt" in made:
+        return {**made, "encoder_prompt": _carry_over(prompt, made["encoder_prompt"], subject)}
+    merged: dict[str, object] = dict(made)
+    for key in filter(prompt.__contains__, _CARRIED_KEYS):
+        given, own = prompt.get(key), made.get(key)
+        if isinstance(given, dict) and isinstance(own, dict):
+            merged[key] = own | given
             clash = any(
-                key == "multi_modal_data" or repr(own[name]) != repr(value[name])
-                for name in own.keys() & value.keys()
+                key == "multi_modal_data" or repr(own[name]) != repr(given[name])
+                for name in own.keys() & given.keys()
             )
-            target[key] = own | value
+        else:
+            merged[key], clash = given, own not in (None, given)
         if clash:
             raise InputError(f"{subject} and the data prompt both set {key}, and they disagree")
+    return merged
 
 
 @contextmanager
-def _blaming(subject: str) -> Iterator[None]:
+def _naming_plugin_errors(subject: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         kind = UnsupportedError if isinstance(error, UnsupportedError) else InputError
-        raise kind(f"{subject} failed on its data: {_account(error)}") from error
+        raise kind(f"{subject} failed on its data: {_error_text(error)}") from error
 
 
-def _account(error: Exception) -> str:
+def _error_text(error: Exception) -> str:
     return str(error) if isinstance(error, PromptwireError) else f"{type(error).__name__}: {error}"

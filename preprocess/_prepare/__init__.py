@@ -1,8 +1,13 @@
-"""Checked prompts to processed inputs: one dispatch, and a file for each kind of prompt."""
+"""Turns checked prompts into model inputs.
+
+`pipeline.py` has the dispatch. It calls one file for each kind of prompt, and those use the model's
+parts in `parts.py`. `context.py` appends to a session through the same dispatch.
+"""
 
 from promptwire.preprocess._prepare.batch import prepare_batch, prompt_list
 from promptwire.preprocess._prepare.context import Context, append_reply, extend, restore
-from promptwire.preprocess._prepare.pairs import prepare_pairs
+from promptwire.preprocess._prepare.cross_encoder import prepare_pairs
+from promptwire.preprocess._prepare.parts import Settings
 from promptwire.preprocess._prepare.pipeline import Pipeline, Prepared
 from promptwire.preprocess._prepare.truncation import Side, budget_for
 
@@ -10,6 +15,7 @@ __all__ = [
     "Context",
     "Pipeline",
     "Prepared",
+    "Settings",
     "Side",
     "append_reply",
     "budget_for",

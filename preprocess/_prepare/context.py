@@ -1,11 +1,10 @@
-"""A session's context. It only grows, and each step makes a new one, so forks can share it."""
+"""A session's context. Appending makes a new context, so forks can share the old one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING
 
 from promptwire.inputs import (
-    ChatPrompt,
     DecoderOnlyInputs,
     EmbedsInputs,
     EngineError,
@@ -16,11 +15,12 @@ from promptwire.inputs import (
     ids_of,
     unexpanded_ids_of,
 )
-from promptwire.inputs._checks import CheckedPrompt, is_processed
-from promptwire.inputs._system import Tensor
-from promptwire.preprocess._prepare.pipeline import Checked, Pipeline, Prepared
-from promptwire.preprocess._prepare.recheck import for_model, recheck_singleton
-from promptwire.preprocess._prepare.singleton import prepare_chat, prepare_singleton, with_salt
+from promptwire.inputs._checks import CheckedRequest, is_processed
+from promptwire.preprocess._prepare.chat import SessionPosition
+from promptwire.preprocess._prepare.encoder_decoder import decoder_only_error, is_pair
+from promptwire.preprocess._prepare.pipeline import Pipeline, Prepared, prepare_decoder_only
+from promptwire.preprocess._prepare.processed import recheck_content
+from promptwire.preprocess._prepare.salt import with_salt
 from promptwire.preprocess._prepare.truncation import Budget, Side, budget_for
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Context:
-    """Every input and sampled id so far. No part of it is ever changed in place."""
+    """All of a session's input ids and sampled ids. Nothing in it is ever changed in place."""
 
     inputs: DecoderOnlyInputs | None = None
     cache_salt: str | None = None
@@ -39,7 +39,7 @@ class Context:
 def extend(
     pipeline: Pipeline,
     context: Context,
-    checked: Checked,
+    checked: CheckedRequest,
     *,
     max_length: int | None = None,
     truncate: Side | None = None,
@@ -47,55 +47,39 @@ def extend(
     generate: bool = True,
     with_tensors: bool = True,
 ) -> tuple[Context, Prepared]:
-    """Add a chunk of any kind. `max_length` bounds the chunk, and `limit` the whole context."""
+    """Append a request of any kind. Return the new context, and the prepared chunk.
+
+    `max_length` bounds the chunk, and `limit` bounds the whole context. `generate` says whether a
+    reply follows the chunk. The other options are those of `Pipeline.prepare`.
+    """
     _require_decoder_only(pipeline)
-    used = len(ids_of(context.inputs)) if context.inputs else 0
+    before = context.inputs
+    used = len(ids_of(before)) if before else 0
     limit = pipeline.model.max_model_len if limit is None else limit
     budget = budget_for(limit, max_length, truncate, used)
     with pipeline.rollback_on_error():
-        return _extend(pipeline, context, checked, budget, generate, with_tensors)
+        request, plugin = pipeline.run_plugin(checked, "")
+        if is_pair(request):
+            raise decoder_only_error("")
+        salt = _session_salt(context, request.get("cache_salt"))
+        request = request.copy()
+        if salt is not None:
+            request["cache_salt"] = salt
+        options = before.get("mm_processor_kwargs") if before else None
+        if isinstance(options, dict) and not (is_processed(request) or "prompt_embeds" in request):
+            request.setdefault("mm_processor_kwargs", options)
 
-
-def _extend(
-    pipeline: Pipeline,
-    context: Context,
-    checked: Checked,
-    budget: Budget,
-    generate: bool,
-    with_tensors: bool,
-) -> tuple[Context, Prepared]:
-    before, plugin = context.inputs, None
-    if not is_processed(checked):
-        checked, plugin = pipeline.resolve(cast(CheckedPrompt, checked), "")
-    if "encoder" in checked or "encoder_prompt" in checked:
-        raise pipeline.no_encoder("")
-    salt = _one_salt(context, cast("str | None", checked.get("cache_salt")))
-    chunk: Any = {**checked, "cache_salt": salt} if salt else checked
-
-    chat_prompt, state = None, context.chat
-    inputs: DecoderOnlyInputs
-    if is_processed(chunk):
-        inputs = recheck_singleton(pipeline, chunk, budget, "", with_tensors)
-    elif "messages" in chunk:
-        chat = cast(ChatPrompt, _with_media_options(chunk, before))
-        inputs, chat_prompt, state = _chat_chunk(
-            pipeline, context, chat, budget, generate, with_tensors
-        )
-    else:
-        prompt = _with_media_options(chunk, before)
-        inputs = prepare_singleton(
-            pipeline, prompt, budget, "", with_tensors, continuation=bool(before)
-        )
-    if chat_prompt is None and state is not None:
-        state = pipeline.chat.record_raw(state, unexpanded_ids_of(inputs))
-
-    whole = with_salt(_join(pipeline, before, inputs, with_tensors), salt)
-    prepared = Prepared(inputs, chat_prompt is not None, chat_prompt, plugin)
-    return Context(whole, salt, state), prepared
+        end = SessionPosition(context.chat, before is None, generate)
+        chunk, chat, state = prepare_decoder_only(pipeline, request, budget, "", with_tensors, end)
+        if chat is None and context.chat is not None:
+            # A chunk that is not a chat counts as text of the assistant.
+            state = pipeline.chat.record_reply(context.chat, unexpanded_ids_of(chunk))
+        whole = with_salt(_join(pipeline, before, chunk, with_tensors), salt)
+        return Context(whole, salt, state), Prepared(chunk, chat, plugin)
 
 
 def append_reply(pipeline: Pipeline, context: Context, token_ids: Sequence[int]) -> Context:
-    """Add the ids that were sampled, as they are."""
+    """Append sampled ids exactly as they are."""
     ids = list(token_ids)
     before = context.inputs
     if before is not None and before["type"] == "multimodal":
@@ -116,19 +100,19 @@ def restore(
     *,
     with_tensors: bool = True,
 ) -> Context:
-    """The context of a saved session, from its checked inputs."""
+    """Rebuild a saved session's context, after checking its inputs against the model."""
     _require_decoder_only(pipeline)
     if inputs is None:
         return Context(None, cache_salt, chat)
     if "encoder" in inputs:
-        raise pipeline.no_encoder("the session")
+        raise decoder_only_error("the session")
     if inputs.get("cache_salt", cache_salt) != cache_salt:
         raise InputError("the session's inputs have another cache_salt than the session")
     budget = Budget(pipeline.model.max_model_len, None)
     if (length := len(ids_of(inputs))) > budget.room:
         raise budget.exceeded(length, "the session", "load it with a larger max_model_len")
     salted = with_salt(inputs.copy(), cache_salt)
-    return Context(for_model(pipeline, salted, "inputs", with_tensors), cache_salt, chat)
+    return Context(recheck_content(pipeline, salted, "inputs", with_tensors), cache_salt, chat)
 
 
 def _require_decoder_only(pipeline: Pipeline) -> None:
@@ -140,7 +124,7 @@ def _require_decoder_only(pipeline: Pipeline) -> None:
 
 
 def _check_reply_has_no_placeholder(pipeline: Pipeline, ids: list[int]) -> None:
-    """Models and engines find an item's place by these ids, so one more would misplace it."""
+    """Engines locate media items by their placeholder ids, so an extra one would shift them."""
     if stray := pipeline.media.reserved_ids.intersection(ids):
         token = min(stray)
         text = pipeline.tokenizer.decode([token], skip_special_tokens=False)
@@ -151,7 +135,7 @@ def _check_reply_has_no_placeholder(pipeline: Pipeline, ids: list[int]) -> None:
         )
 
 
-def _one_salt(context: Context, given: str | None) -> str | None:
+def _session_salt(context: Context, given: str | None) -> str | None:
     is_fixed = context.inputs is not None or context.cache_salt is not None
     if is_fixed and given not in (None, context.cache_salt):
         has = "another one" if context.cache_salt else "none"
@@ -160,39 +144,6 @@ def _one_salt(context: Context, given: str | None) -> str | None:
             "a session's salt is fixed by its first turn"
         )
     return context.cache_salt or given
-
-
-def _with_media_options(
-    prompt: Mapping[str, Any], before: DecoderOnlyInputs | None
-) -> Mapping[str, Any]:
-    """The prompt with the session's `mm_processor_kwargs`, unless it has its own."""
-    if before is not None and before["type"] == "multimodal" and "mm_processor_kwargs" in before:
-        return {"mm_processor_kwargs": before["mm_processor_kwargs"], **prompt}
-    return prompt
-
-
-def _chat_chunk(
-    pipeline: Pipeline,
-    context: Context,
-    chat: ChatPrompt,
-    budget: Budget,
-    generate: bool,
-    with_tensors: bool,
-) -> "tuple[DecoderOnlyInputs, ChatPrompt, ChatState]":
-    states: list[ChatState] = []
-
-    def render(candidate: ChatPrompt) -> Mapping[str, Any]:
-        prompt, state = pipeline.chat.extend(
-            context.chat, candidate, generate=generate, first=context.inputs is None
-        )
-        states.append(state)
-        return prompt
-
-    # The chat that `prepare_chat` chooses is the last one that it renders.
-    inputs, chosen = prepare_chat(
-        pipeline, chat, budget, "", with_tensors, render, continuation=context.inputs is not None
-    )
-    return inputs, chosen, states[-1]
 
 
 def _join(
@@ -214,7 +165,7 @@ def _join(
         joined = _join_embeddings(first, second)
     else:
         raise InputError("one session cannot hold both embeddings and media")
-    # What was cut is a fact about one chunk.
+    # The count of truncated tokens describes one chunk, and not the whole context.
     joined.pop("truncated_tokens", None)
     return joined
 
@@ -223,23 +174,22 @@ def _join_tokens(first: TokenInputs, second: TokenInputs) -> TokenInputs:
     old, new = first["prompt_token_ids"], second["prompt_token_ids"]
     joined: TokenInputs = {"type": "token", "prompt_token_ids": old + new}
     if "token_type_ids" in first or "token_type_ids" in second:
-        # As in `generate`, ids with no type of their own go on with the last one.
+        # As in `generate`, ids that have no token type repeat the last type.
         types = first.get("token_type_ids") or [0] * len(old)
         joined["token_type_ids"] = types + (second.get("token_type_ids") or types[-1:] * len(new))
     return joined
 
 
-def _join_embeddings(*parts: TokenInputs | EmbedsInputs) -> EmbedsInputs:
+def _join_embeddings(*chunks: TokenInputs | EmbedsInputs) -> EmbedsInputs:
     import torch
 
-    like = next(part["prompt_embeds"] for part in parts if part["type"] == "embeds")
-
-    def rows(part: TokenInputs | EmbedsInputs) -> Tensor:
-        if part["type"] == "embeds":
-            return part["prompt_embeds"]
-        return like.new_zeros(len(part["prompt_token_ids"]), like.shape[1])
-
-    joined: EmbedsInputs = {"type": "embeds", "prompt_embeds": torch.cat([*map(rows, parts)])}
-    if any("prompt_token_ids" in part for part in parts):
-        joined["prompt_token_ids"] = [token for part in parts for token in ids_of(part)]
+    like = next(chunk["prompt_embeds"] for chunk in chunks if chunk["type"] == "embeds")
+    width = like.shape[1]
+    rows = [
+        c["prompt_embeds"] if c["type"] == "embeds" else like.new_zeros(len(ids_of(c)), width)
+        for c in chunks
+    ]
+    joined: EmbedsInputs = {"type": "embeds", "prompt_embeds": torch.cat(rows)}
+    if any("prompt_token_ids" in chunk for chunk in chunks):
+        joined["prompt_token_ids"] = [token for chunk in chunks for token in ids_of(chunk)]
     return joined

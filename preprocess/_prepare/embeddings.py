@@ -1,13 +1,31 @@
-"""The checks of embeddings that need the model: their width, and their values in its dtype."""
+"""Embedding prompts: their width, and their values in the model's dtype."""
 
-from promptwire.inputs import InputError
+from promptwire.inputs import EMBEDDING_ID, EmbedsInputs, InputError, TokenInputs
+from promptwire.inputs._checks import CheckedEmbeds
 from promptwire.inputs._system import Tensor
 from promptwire.inputs._values import join_path
 from promptwire.preprocess._model import ModelInfo
+from promptwire.preprocess._prepare.salt import with_salt
+
+
+def prepare_embeddings(model: ModelInfo, prompt: CheckedEmbeds, path: str) -> EmbedsInputs:
+    rows = model_embeddings(prompt["prompt_embeds"], model, path)
+    return with_salt(EmbedsInputs(type="embeds", prompt_embeds=rows), prompt.get("cache_salt"))
+
+
+def without_unused_rows(inputs: EmbedsInputs) -> EmbedsInputs | TokenInputs:
+    """Return token inputs if every position holds a token id, or else the same inputs."""
+    ids = inputs.get("prompt_token_ids")
+    if ids is None or EMBEDDING_ID in ids:
+        return inputs
+    tokens = with_salt(TokenInputs(type="token", prompt_token_ids=ids), inputs.get("cache_salt"))
+    if "truncated_tokens" in inputs:
+        tokens["truncated_tokens"] = inputs["truncated_tokens"]
+    return tokens
 
 
 def model_embeddings(rows: Tensor, model: ModelInfo, path: str) -> Tensor:
-    """Checked rows in the model's dtype, where that is known, or else in their own."""
+    """Check rows against the model, and cast them to its dtype if that is known."""
     import torch
 
     path = join_path(path, "prompt_embeds")
@@ -17,9 +35,9 @@ def model_embeddings(rows: Tensor, model: ModelInfo, path: str) -> Tensor:
             f"but this model's embeddings have width {model.hidden_size}"
         )
     if rows.element_size() == 1:
-        # torch has hardly any operation for 8-bit floats.
+        # torch supports few operations on 8-bit floats.
         rows = rows.float()
-    # Where the engine chooses the dtype, it may well choose the checkpoint's.
+    # If the engine chooses the dtype, it is likely to choose the checkpoint's.
     dtype = model.dtype or getattr(model.config, "dtype", None) or "float32"
     name = str(dtype).removeprefix("torch.")
     target = getattr(torch, name, torch.float32)

@@ -1,167 +1,100 @@
-"""Holds a model's parts, and sends each kind of checked prompt to the right one."""
+"""The dispatch: sends each kind of checked prompt to the function that prepares it."""
 
-import threading
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
+from typing import NamedTuple
 
-from promptwire.inputs import ChatPrompt, InputError, Limits, ProcessorInputs
-from promptwire.inputs._checks import CheckedPrompt, is_processed
-from promptwire.preprocess._model import ModelInfo, mentions_media
-from promptwire.preprocess._prepare.encoder_decoder import prepare_pair
-from promptwire.preprocess._prepare.recheck import recheck
-from promptwire.preprocess._prepare.singleton import prepare_chat, prepare_singleton
-from promptwire.preprocess._prepare.truncation import Budget, Side, budget_for
-from promptwire.preprocess._tokenize import TextTokenizer
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
-
-    from promptwire.preprocess._chat import ChatRenderer
-    from promptwire.preprocess._media import MediaPipeline
-    from promptwire.preprocess._plugins import IOProcessor, PluginRegistry, ResolvedPlugin
-
-Checked: TypeAlias = CheckedPrompt | ProcessorInputs
+from promptwire.inputs import ProcessorInputs
+from promptwire.inputs._checks import CheckedChat, CheckedRequest, is_processed
+from promptwire.preprocess._plugins import FinalPrompt, ResolvedPlugin
+from promptwire.preprocess._prepare.chat import PreparedSequence, SessionPosition, prepare_chat
+from promptwire.preprocess._prepare.embeddings import prepare_embeddings
+from promptwire.preprocess._prepare.encoder_decoder import (
+    decoder_only_error,
+    is_pair,
+    prepare_encoder_decoder,
+)
+from promptwire.preprocess._prepare.parts import ModelParts
+from promptwire.preprocess._prepare.processed import recheck
+from promptwire.preprocess._prepare.text_or_ids import prepare_tokens
+from promptwire.preprocess._prepare.truncation import Budget, Side, budget_for, fit_to_budget
 
 
 class Prepared(NamedTuple):
-    """Model-ready inputs, and what a bridge needs to know of the prompt that they came from."""
+    """Model-ready inputs, and what a bridge needs to know about the prompt that they came from."""
 
     inputs: ProcessorInputs
-    is_chat: bool = False
-    chat_prompt: ChatPrompt | None = None
+    chat_prompt: CheckedChat | None = None
     """The chat that the ids were made from, after truncation."""
-    plugin: "ResolvedPlugin | None" = None
-
-
-class Pipeline:
-    """Everything behind an `InputPreprocessor`. Media, chat and plugins are built at first use."""
-
-    def __init__(
-        self,
-        model: ModelInfo,
-        tokenizer: TextTokenizer,
-        *,
-        limits: Limits,
-        chat_template: str | None,
-        media_options: Mapping[str, Any],
-        io_processors: "Mapping[str, IOProcessor] | None",
-    ) -> None:
-        self.model = model
-        self.tokenizer = tokenizer
-        self.limits = limits
-        self.may_take_media = media_options["processor"] is not None or mentions_media(model.config)
-        self.chat_template = self._chat_template = chat_template
-        """The caller's template, which replaces the model's own."""
-        self._media_options = media_options
-        self._io_processors = io_processors
-        self._parts: dict[str, Any] = {}
-        self._lock = threading.RLock()
-        self.loaded_model: PreTrainedModel | None = None
-        """The caller's model, if the preprocessor was built from one. It is not pickled."""
+    plugin: ResolvedPlugin | None = None
+    """The plugin that made the prompt, if it was a data prompt."""
 
     @property
-    def media(self) -> "MediaPipeline":
-        return cast("MediaPipeline", self._part("media", self._build_media))
+    def is_chat(self) -> bool:
+        return self.chat_prompt is not None
 
-    @property
-    def chat(self) -> "ChatRenderer":
-        return cast("ChatRenderer", self._part("chat", self._build_chat))
 
-    @property
-    def plugins(self) -> "PluginRegistry":
-        return cast("PluginRegistry", self._part("plugins", self._build_plugins))
+class Pipeline(ModelParts):
+    """The implementation of an `InputPreprocessor`: a model's parts, and the dispatch."""
 
     def prepare(
         self,
-        checked: Checked,
+        checked: CheckedRequest,
         *,
         path: str = "",
         max_length: int | None = None,
         truncate: Side | None = None,
         with_tensors: bool = True,
     ) -> Prepared:
-        """Make inputs of a checked prompt, or check processed inputs against the model.
+        """Turn a checked prompt into inputs, or check processed inputs against the model.
 
-        The result may share parts with `checked`, which is not changed. Without `with_tensors`,
-        `mm_kwargs` may be left out.
+        Args:
+            checked: The request. It is not changed, but the result may share objects with it.
+            path: How errors name the request, such as `prompts[3]`.
+            max_length: The most tokens allowed, if that is fewer than the model's limit.
+            truncate: The side to cut a longer prompt from. With `None` it is refused.
+            with_tensors: If false, `mm_kwargs` may be left out.
         """
         budget = budget_for(self.model.max_model_len, max_length, truncate)
         with self.rollback_on_error():
-            return self._prepare(checked, budget, path, with_tensors)
+            return self.dispatch(checked, budget, path, with_tensors)
 
-    def rollback_on_error(self) -> AbstractContextManager[None]:
-        """Around a request's preparation, so that a refused one binds no uuid to an item."""
-        return self.media.rollback_on_error() if self.may_take_media else nullcontext()
-
-    def _prepare(self, checked: Checked, budget: Budget, path: str, with_tensors: bool) -> Prepared:
-        if is_processed(checked):
-            return Prepared(
-                recheck(self, cast(ProcessorInputs, checked), budget, path, with_tensors)
-            )
-        prompt, plugin = self.resolve(cast(CheckedPrompt, checked), path)
+    def dispatch(
+        self, checked: CheckedRequest, budget: Budget, path: str, with_tensors: bool
+    ) -> Prepared:
+        """Prepare a request of any kind. Call this inside `rollback_on_error`."""
+        request, plugin = self.run_plugin(checked, path)
         if self.model.is_encoder_decoder:
-            inputs, chat = prepare_pair(self, prompt, budget, path, with_tensors)
-            return Prepared(inputs, chat is not None, chat, plugin)
-        if "encoder_prompt" in prompt:
-            raise self.no_encoder(path)
-        if "messages" in prompt:
-            rendered, chat = prepare_chat(self, prompt, budget, path, with_tensors)
-            return Prepared(rendered, True, chat, plugin)
-        return Prepared(prepare_singleton(self, prompt, budget, path, with_tensors), plugin=plugin)
+            pair, chat = prepare_encoder_decoder(self, request, budget, path, with_tensors)
+            return Prepared(pair, chat, plugin)
+        inputs, chat, _ = prepare_decoder_only(self, request, budget, path, with_tensors)
+        return Prepared(inputs, chat, plugin)
 
-    def resolve(
-        self, prompt: CheckedPrompt, path: str
-    ) -> "tuple[CheckedPrompt, ResolvedPlugin | None]":
-        """The prompt that a data prompt's plugin makes of it. Any other prompt stays as it is."""
-        if "data_format" not in prompt:
-            return prompt, None
-        return self.plugins.resolve(prompt, path)
+    def run_plugin(
+        self, checked: CheckedRequest, path: str
+    ) -> tuple[FinalPrompt | ProcessorInputs, ResolvedPlugin | None]:
+        """Replace a data prompt by the prompt that its plugin makes. Others stay as they are."""
+        if is_processed(checked) or "data_format" not in checked:
+            return checked, None
+        return self.plugins.resolve(checked, path)
 
-    def check_no_placeholders(self, ids: Sequence[int], path: str) -> None:
-        """Refuse ids that come with no media, yet have a media placeholder."""
-        if self.may_take_media:
-            self.media.check_no_placeholders(ids, path)
 
-    def no_encoder(self, path: str) -> InputError:
-        return InputError(
-            f"{path or 'the prompt'} is an encoder and decoder pair, but this model is "
-            "decoder-only; pass a single prompt"
-        )
-
-    def _part(self, name: str, build: Callable[[], object]) -> object:
-        if name not in self._parts:
-            with self._lock:
-                if name not in self._parts:
-                    self._parts[name] = build()
-        return self._parts[name]
-
-    def _build_media(self) -> "MediaPipeline":
-        from promptwire.preprocess._media import MediaPipeline
-
-        return MediaPipeline(self.model, self.tokenizer, limits=self.limits, **self._media_options)
-
-    def _build_chat(self) -> "ChatRenderer":
-        from promptwire.preprocess._chat import ChatRenderer
-
-        return ChatRenderer(
-            self.model,
-            self.tokenizer,
-            template=self.chat_template,
-            media=lambda: self.media if self.may_take_media else None,
-            limits=self.limits,
-        )
-
-    def _build_plugins(self) -> "PluginRegistry":
-        from promptwire.preprocess._plugins import PluginRegistry
-
-        return PluginRegistry(
-            self._io_processors,
-            limits=self.limits,
-            placeholder=lambda modality: self.media.spelling(modality),
-            has_template=self._has_chat_template,
-        )
-
-    def _has_chat_template(self) -> bool:
-        owners = (self.media.processor, self.tokenizer.reference)
-        return bool(self.chat_template) or any(getattr(o, "chat_template", None) for o in owners)
+def prepare_decoder_only(
+    parts: ModelParts,
+    request: FinalPrompt | ProcessorInputs,
+    budget: Budget,
+    path: str,
+    with_tensors: bool,
+    session: SessionPosition | None = None,
+) -> PreparedSequence:
+    """Prepare a whole prompt for a decoder-only model, or the next chunk of a `session`."""
+    if is_pair(request):
+        raise decoder_only_error(path)
+    if "messages" in request:
+        return prepare_chat(parts, request, budget, path, with_tensors, session)
+    if is_processed(request):
+        inputs = recheck(parts, request, budget, path, with_tensors)
+    elif "prompt_embeds" in request:
+        inputs = fit_to_budget(parts, prepare_embeddings(parts.model, request, path), budget, path)
+    else:
+        continuation = session is not None and not session.is_empty
+        inputs = prepare_tokens(parts, request, budget, path, with_tensors, continuation)
+    return PreparedSequence(inputs)

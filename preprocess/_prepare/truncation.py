@@ -1,22 +1,26 @@
-"""How many tokens a prompt may have, and which stay when it has more."""
+"""The limit on a prompt's length, and truncation to it."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from promptwire.inputs import ContextLengthError, InputError
+from promptwire.inputs import ContextLengthError, DecoderOnlyInputs, InputError, ids_of
 from promptwire.inputs._values import check_int, describe
+from promptwire.preprocess._prepare.embeddings import without_unused_rows
+from promptwire.preprocess._prepare.parts import ModelParts
 
 Side: TypeAlias = Literal["left", "right"]
 
 
 class Budget(NamedTuple):
-    """At most `limit` tokens, of which a session's context has `used`."""
+    """How many tokens a prompt may have, and what to do with a longer one."""
 
     limit: int
     side: Side | None
     """The side to cut. With `None`, a longer prompt is refused."""
     source: str = "this model's limit"
+    """What errors call the limit."""
     used: int = 0
+    """How much of the limit a session's context has already taken."""
 
     @property
     def room(self) -> int:
@@ -35,7 +39,7 @@ class Budget(NamedTuple):
         )
 
     def kept(self, length: int, path: str, leading: int = 0, trailing: int = 0) -> list[range]:
-        """The positions that stay of a prompt that is too long, its first and last among them."""
+        """The positions to keep. They include the `leading` and `trailing` special tokens."""
         if self.side is None:
             raise self.exceeded(length, path)
         body = self.room - leading - trailing
@@ -49,20 +53,47 @@ class Budget(NamedTuple):
         return [span for span in spans if span]
 
 
-def budget_for(limit: int, max_length: object, truncate: object, used: int = 0) -> Budget:
-    """Check a caller's options, and give the tighter of `max_length` and what `limit` leaves."""
-    side: Side | None = None
-    if truncate is not None:
-        if not isinstance(truncate, str) or truncate not in ("left", "right"):
-            raise InputError(
-                f'truncate is the side to cut, "left" or "right", not {describe(truncate)}'
-            )
-        side = "left" if truncate == "left" else "right"
+def budget_for(limit: int, max_length: object, truncate: Side | None, used: int = 0) -> Budget:
+    """Check the caller's options. The budget is `max_length` or `limit - used`, if that is less."""
+    if truncate is not None and not (isinstance(truncate, str) and truncate in ("left", "right")):
+        raise InputError(
+            f'truncate is the side to cut, "left" or "right", not {describe(truncate)}'
+        )
     if max_length is not None:
         length = check_int(max_length, "max_length", 1)
         if length < limit - used:
-            return Budget(length, side, "max_length")
-    return Budget(limit, side, used=used)
+            return Budget(length, truncate, "max_length")
+    return Budget(limit, truncate, used=used)
+
+
+def fit_to_budget(
+    parts: ModelParts, inputs: DecoderOnlyInputs, budget: Budget, path: str
+) -> DecoderOnlyInputs:
+    """Return the same inputs if they fit, or else a truncated copy."""
+    ids = ids_of(inputs)
+    if len(ids) <= budget.room:
+        return inputs
+    spans = spans_to_keep(parts, ids, budget, path)
+    cut = inputs.copy()
+    if cut["type"] == "multimodal":
+        cut = parts.media.truncate(cut, spans)
+    elif "prompt_token_ids" in cut:
+        cut["prompt_token_ids"] = take(ids, spans)
+    if "token_type_ids" in cut:
+        cut["token_type_ids"] = take(cut["token_type_ids"], spans)
+    if cut["type"] == "embeds":
+        cut["prompt_embeds"] = cut["prompt_embeds"][[i for span in spans for i in span]]
+        cut = without_unused_rows(cut)
+    cut["truncated_tokens"] = inputs.get("truncated_tokens", 0) + len(ids) - sum(map(len, spans))
+    return cut
+
+
+def spans_to_keep(parts: ModelParts, ids: Sequence[int], budget: Budget, path: str) -> list[range]:
+    """The positions that survive truncation, the tokenizer's special tokens included."""
+    leading, trailing = parts.tokenizer.leading, parts.tokenizer.trailing
+    has_leading = list(ids[: len(leading)]) == leading
+    has_trailing = list(ids[len(ids) - len(trailing) :]) == trailing
+    return budget.kept(len(ids), path, len(leading) * has_leading, len(trailing) * has_trailing)
 
 
 def take(values: Sequence[int], spans: list[range]) -> list[int]:

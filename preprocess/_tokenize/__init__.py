@@ -1,4 +1,4 @@
-"""Text to ids and back: backends, long texts and shared prefixes."""
+"""Tokenizing and detokenizing, with fast paths for long texts and for shared prefixes."""
 
 import sys
 

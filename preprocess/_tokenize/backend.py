@@ -1,7 +1,8 @@
-"""Copies of a tokenizer's Rust backend that give the very same ids.
+"""Copies and pickles a tokenizer's Rust backend so that its ids stay exactly the same.
 
-`tokenizers` copies and pickles through JSON, and reads a Unigram model's scores back one bit off.
-That changes the ids wherever two splits of a word tie, so the model is carried over by other means.
+`tokenizers` copies and pickles through JSON, and reads a Unigram model's scores back with an error
+in the last bit. That changes the ids wherever two splits of a word have equal scores, so a copy
+shares the original Unigram model, and a pickle rebuilds it from exact scores.
 """
 
 import copy
@@ -9,22 +10,26 @@ import json
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerBase
 
 
-def private_copy(tokenizer: "PreTrainedTokenizerBase") -> "tuple[PreTrainedTokenizerBase, Any]":
-    """The tokenizer with a Rust backend of its own, and that backend; or itself, and `None`.
+def private_copy(
+    tokenizer: "PreTrainedTokenizerBase",
+) -> "tuple[PreTrainedTokenizerBase, Tokenizer | None]":
+    """Return a copy of the tokenizer with its own Rust backend, and that backend.
 
-    Each call sets truncation and padding on the backend, so the caller's must not share ours.
+    Calling a transformers tokenizer sets truncation and padding on its backend, so we must not
+    share a backend with the caller. If there is no backend to copy, return `(tokenizer, None)`.
     """
     from tokenizers import Tokenizer
 
     try:
         shared = tokenizer.backend_tokenizer
         backend = Tokenizer.from_str(shared.to_str())
-    except Exception:  # It has none, or one with a step in Python, which cannot be copied.
+    except Exception:  # There is no backend, or it has a Python step and cannot be serialized.
         return tokenizer, None
-    if _is_unigram(shared):
+    if model_kind(shared) == "Unigram":
         backend.model = shared.model
     own = copy.copy(tokenizer)
     vars(own).update({key: backend for key, value in vars(own).items() if value is shared})
@@ -32,18 +37,20 @@ def private_copy(tokenizer: "PreTrainedTokenizerBase") -> "tuple[PreTrainedToken
 
 
 class ExactPickle:
-    """Unpickles as the tokenizer that it was given."""
+    """A wrapper to pickle in place of a tokenizer. It unpickles as an exact copy of it."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self._tokenizer = tokenizer
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        backend: Any = getattr(self._tokenizer, "backend_tokenizer", None)
-        model = json.loads(backend.to_str())["model"] if _is_unigram(backend) else None
-        return _with_model, (self._tokenizer, model)
+    def __reduce__(self) -> tuple[object, ...]:
+        backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        if backend is not None and model_kind(backend) == "Unigram":
+            return _with_model, (self._tokenizer, json.loads(backend.to_str())["model"])
+        return _with_model, (self._tokenizer, None)
 
 
-def _with_model(tokenizer: Any, model: dict[str, Any] | None) -> Any:
+def _with_model(tokenizer: "PreTrainedTokenizerBase", model: dict[str, Any] | None) -> object:
+    """Stored pickles call this function by name, so its name and arguments must not change."""
     from tokenizers.models import Unigram
 
     if model is not None:
@@ -53,5 +60,6 @@ def _with_model(tokenizer: Any, model: dict[str, Any] | None) -> Any:
     return tokenizer
 
 
-def _is_unigram(backend: object) -> bool:
-    return type(getattr(backend, "model", None)).__name__ == "Unigram"
+def model_kind(backend: "Tokenizer | None") -> str | None:
+    """The backend's algorithm, such as "BPE", "WordPiece" or "Unigram"."""
+    return None if backend is None else type(backend.model).__name__

@@ -1,4 +1,4 @@
-"""Finds places where a text can be cut in two without changing its ids."""
+"""Finds safe cuts: positions where a text can be split in two without changing its ids."""
 
 import re
 from itertools import islice
@@ -6,25 +6,25 @@ from itertools import islice
 from promptwire.preprocess._tokenize.encoders import Encoder
 
 MARGIN = 256
-"""How many characters on each side of a cut are looked at."""
+"""How many characters on each side of a cut are tokenized to test it."""
 
 _TRIES = 3
-# A cut follows a word, or one sign after it: how a run of signs splits depends on its length.
+# Cut only after a word, or one punctuation mark later: a longer run splits by its whole length.
 _BEFORE_SPACE = (re.compile(r"(?<=[^\W_]) "), re.compile(r"(?:(?<=[^\W_])|(?<=[^\W_]\S))\s"))
-_BEFORE_SIGN = re.compile(r"(?<=[^\W_])[^\w\s]")
+_BEFORE_PUNCTUATION = re.compile(r"(?<=[^\W_])[^\w\s]")
 
 
 class CutFinder:
-    """Tries the ends of words, and takes the first where the ids around it stay the same."""
+    """A search for safe cuts. It tests word ends by tokenizing the text around each one."""
 
     def __init__(self, encoder: Encoder, model_kind: str | None) -> None:
         self._encoder = encoder
-        # Unigram scores all that lies between two spaces at once, and so may an unknown kind.
+        # Unigram scores everything between two spaces as a whole. An unknown kind might too.
         is_local = model_kind in ("BPE", "WordPiece")
-        self._patterns = (*_BEFORE_SPACE, _BEFORE_SIGN) if is_local else _BEFORE_SPACE
+        self._patterns = (*_BEFORE_SPACE, _BEFORE_PUNCTUATION) if is_local else _BEFORE_SPACE
 
     def find(self, text: str, start: int, stop: int) -> int | None:
-        """A clean cut from `start` up to `stop`, if there is one among the first few tried."""
+        """A safe cut between `start` and `stop`, or `None` if the first few candidates fail."""
         for pattern in self._patterns:
             for match in islice(pattern.finditer(text, start, stop), _TRIES):
                 cut = match.start()

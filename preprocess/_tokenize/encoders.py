@@ -1,12 +1,17 @@
-"""Three ways from text to ids, with no special tokens added. The quickest right one is used."""
+"""Three backends that tokenize without adding special tokens, and the choice between them."""
 
 import logging
 import sys
 import threading
+from abc import ABC, abstractmethod
 from array import array
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING
+
+from promptwire.preprocess._tokenize.backend import model_kind
 
 if TYPE_CHECKING:
+    import fastokens
+    from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerBase
 
 _log = logging.getLogger("promptwire")
@@ -30,38 +35,38 @@ _ADDED_TOKENS_PROBED = 64
 _CHARS_AT_ONCE = 2**20
 
 
-class Encoder(Protocol):
-    """Every method may be called from several threads at once."""
+class Encoder(ABC):
+    """A tokenizer backend. Every method may be called from several threads at once."""
 
-    def encode(self, text: str) -> list[int]: ...
+    def encode(self, text: str) -> list[int]:
+        return self.encode_batch([text])[0]
 
+    @abstractmethod
     def encode_batch(self, texts: list[str]) -> list[list[int]]: ...
 
     def encode_joined(self, texts: list[str]) -> "array[int]":
-        """The ids of each text in turn, at four bytes an id."""
-        ...
+        """The ids of all the texts in one array, which takes four bytes for each id."""
+        joined = array("I")
+        for ids in self.encode_batch(texts):
+            joined.fromlist(ids)
+        return joined
 
 
-class TransformersEncoder:
-    """The tokenizer's own call, for one with no Rust backend or with steps of its own in Python."""
+class TransformersEncoder(Encoder):
+    """The transformers tokenizer itself, for one that has no Rust backend or has Python steps."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self._tokenizer = tokenizer
 
-    def encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
-
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
-        return [self.encode(text) for text in texts]
-
-    def encode_joined(self, texts: list[str]) -> "array[int]":
-        return _joined(self.encode_batch(texts))
+        encode = self._tokenizer.encode
+        return [list(encode(text, add_special_tokens=False, verbose=False)) for text in texts]
 
 
-class TokenizersEncoder:
-    """The Rust backend, called directly and without offsets."""
+class TokenizersEncoder(Encoder):
+    """The Rust backend of the `tokenizers` library, called directly and without offsets."""
 
-    def __init__(self, backend: Any) -> None:
+    def __init__(self, backend: "Tokenizer") -> None:
         self._backend = backend
 
     def encode(self, text: str) -> list[int]:
@@ -69,22 +74,19 @@ class TokenizersEncoder:
         return self._encode([text])[0]
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
-        # Its results take about 100 bytes an id, so few of them are held at a time.
+        # An `Encoding` takes about 100 bytes for each id, so a large batch is encoded in slices.
         step = max(_CHARS_AT_ONCE // max([1, *map(len, texts)]), 8)
         slices = (texts[start : start + step] for start in range(0, len(texts), step))
         return [ids for part in slices for ids in self._encode(part)]
-
-    def encode_joined(self, texts: list[str]) -> "array[int]":
-        return _joined(self.encode_batch(texts))
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         return [e.ids for e in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
 
-class FastokensEncoder:
-    """fastokens, with another encoder for any text that it fails on."""
+class FastokensEncoder(Encoder):
+    """The fastokens library, with a fallback encoder for any text that it fails on."""
 
-    def __init__(self, fast: Any, fallback: Encoder) -> None:
+    def __init__(self, fast: "fastokens.Tokenizer", fallback: Encoder) -> None:
         self._fast = fast
         self._fallback = fallback
         self._thread = threading.local()
@@ -100,11 +102,10 @@ class FastokensEncoder:
                 # A thread's first call builds a cache. Only a batch call releases the GIL for that.
                 self._thread.is_warm = True
                 self._fast.encode_batch(["warm up"])
-            ids: list[int] = self._fast.encode(text).ids
+            return self._fast.encode(text).ids
         except BaseException as error:
             _raise_if_interrupt(error)
             return None
-        return ids
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         try:
@@ -118,14 +119,14 @@ class FastokensEncoder:
             ids = array("I", self._fast.encode_batch_flat(texts)[0])
         except BaseException as error:
             _raise_if_interrupt(error)
-            return _joined(self.encode_batch(texts))
+            return super().encode_joined(texts)
         if sys.byteorder == "big":
             ids.byteswap()
         return ids
 
 
-def choose_encoder(tokenizer: "PreTrainedTokenizerBase", backend: Any) -> Encoder:
-    """The quickest encoder that gives the tokenizer's own ids on a set of awkward texts."""
+def choose_encoder(tokenizer: "PreTrainedTokenizerBase", backend: "Tokenizer | None") -> Encoder:
+    """The fastest encoder whose ids equal the tokenizer's on a set of difficult texts."""
     own = TransformersEncoder(tokenizer)
     if backend is None:
         return own
@@ -148,7 +149,7 @@ def choose_encoder(tokenizer: "PreTrainedTokenizerBase", backend: Any) -> Encode
 
 def _probes(tokenizer: "PreTrainedTokenizerBase") -> list[str]:
     added = [token.content for token in tokenizer.added_tokens_decoder.values()]
-    # One token of each combination of flags, since those decide what a token swallows.
+    # One token for each combination of flags, which decide how a token matches its neighbours.
     by_flags = {
         (token.lstrip, token.rstrip, token.single_word, token.normalized): token.content
         for token in tokenizer.added_tokens_decoder.values()
@@ -158,8 +159,8 @@ def _probes(tokenizer: "PreTrainedTokenizerBase") -> list[str]:
     return [*_PROBES, *in_context, "x".join(added)]
 
 
-def _load_fastokens(backend: Any) -> Any:
-    if type(backend.model).__name__ != "BPE" or backend.encode_special_tokens:
+def _load_fastokens(backend: "Tokenizer") -> "fastokens.Tokenizer":
+    if model_kind(backend) != "BPE" or backend.encode_special_tokens:
         raise ValueError("it takes only plain BPE tokenizers")
     import fastokens
 
@@ -174,10 +175,3 @@ def _raise_if_interrupt(error: BaseException) -> None:
     # A panic in Rust arrives as a BaseException whose class cannot be imported.
     if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
         raise error
-
-
-def _joined(batch: list[list[int]]) -> "array[int]":
-    joined = array("I")
-    for ids in batch:
-        joined.fromlist(ids)
-    return joined

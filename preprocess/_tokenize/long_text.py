@@ -1,4 +1,4 @@
-"""Tokenizes a long text piece by piece, since a tokenizer takes 150 bytes for each character."""
+"""Tokenizes a long text in pieces, because a tokenizer needs 150 bytes for each character."""
 
 from array import array
 from collections.abc import Callable, Iterator
@@ -22,20 +22,21 @@ def encode_in_pieces(
     ids: Ids,
     encoder: Encoder,
     cuts: CutFinder,
-    encode_stretch: "Callable[[str], array[int] | None]",
+    encode_uncut: "Callable[[str], array[int] | None]",
     size: int = PIECE_CHARS,
 ) -> Ids:
-    """`ids`, extended by those that `encoder` gives for the whole text.
+    """Append the text's ids to `ids`, and return it. They equal those of tokenizing it whole.
 
-    A long stretch with no clean cut goes to `encode_stretch`, or failing that is tokenized whole.
+    A long piece with no safe cut goes to `encode_uncut`. If that returns `None`, the piece is
+    tokenized in one call.
     """
     pieces = _pieces(text, cuts, size)
     while batch := list(islice(pieces, _PIECES_AT_ONCE)):
         if max(map(len, batch)) > 4 * size:
             for piece in batch:
-                ids += encode_stretch(piece) or encoder.encode_joined([piece])
+                ids += encode_uncut(piece) or encoder.encode_joined([piece])
         elif isinstance(ids, list):
-            # fastokens' lists share one object for each id, where an array would make new ones.
+            # fastokens' lists reuse one int object for each id. An array would allocate new ones.
             for part in encoder.encode_batch(batch):
                 ids += part
         else:
@@ -46,11 +47,14 @@ def encode_in_pieces(
 def encode_in_windows(
     text: str, first: Encode, later: Encode, decode: Decode, size: int = PIECE_CHARS
 ) -> "array[int] | None":
-    """A BPE tokenizer's ids for a text with no spaces, or `None` if the windows disagree.
+    """Tokenize a text that has no safe cut in overlapping windows. Only for BPE tokenizers.
 
-    Each window starts at a token near the end of the last one, and must repeat the tokens that
-    follow it there. BPE's result is the one sequence in which every two neighbours are what their
-    own text becomes, so sequences that overlap in this way join into the result for the whole.
+    Each window starts at a token boundary near the end of the previous one, and both must give
+    the same tokens where they overlap. BPE's result is the only sequence in which the text of any
+    two adjacent tokens tokenizes to those two tokens, so windows that agree join into the result
+    for the whole text. If they disagree, return `None`.
+
+    `first` tokenizes the first window, and `later` the others, which get no leading space.
     """
     ids = array("I")
     start = 0
@@ -67,7 +71,7 @@ def encode_in_windows(
         if overlap is None:
             return None
         count, chars = overlap
-        # The last tokens of a window may differ once more text follows, so they prove nothing.
+        # The last tokens of a window may differ once more text follows, so skip comparing them.
         expected = found[-count:][:_OVERLAP_IDS]
         ids.fromlist(found[:-count])
         start += size - chars
@@ -76,10 +80,10 @@ def encode_in_windows(
 def _find_overlap(
     window: str, ids: list[int], encode: Encode, decode: Decode
 ) -> tuple[int, int] | None:
-    """How many of the window's last ids, and of its last characters, are each other's."""
+    """Find a suffix of the window that tokenizes to a suffix of `ids`. Return (ids, characters)."""
     for count in range(2 * _OVERLAP_IDS, min(3 * _OVERLAP_IDS, len(ids) // 2)):
         decoded = decode(ids[-count:])
-        # A decoder may take a space off the start.
+        # A decoder may drop a leading space.
         for tail in (decoded, " " + decoded):
             if len(tail) < len(window) and window.endswith(tail) and encode(tail) == ids[-count:]:
                 return count, len(tail)

@@ -1,18 +1,18 @@
-"""Tokenizes a batch so that a long opening which several texts share is tokenized once."""
+"""Tokenizes a batch so that a long prefix that several texts share is tokenized only once."""
 
-from bisect import bisect_left
 from collections import defaultdict
 
+from promptwire.inputs._system import common_prefix_length
 from promptwire.preprocess._tokenize.cuts import MARGIN, CutFinder
 from promptwire.preprocess._tokenize.encoders import Encoder
 
 SHARED_CHARS = 4 * MARGIN
-"""The shortest opening that is worth it."""
+"""The shortest prefix that is worth tokenizing separately."""
 _SMALLEST_GROUP = 4
 
 
 def encode_sharing_prefixes(texts: list[str], encoder: Encoder, cuts: CutFinder) -> list[list[int]]:
-    """The same ids as `encoder.encode_batch`."""
+    """Return the same ids as `encoder.encode_batch(texts)`."""
     groups = defaultdict(list)
     for index, text in enumerate(texts):
         if len(text) >= SHARED_CHARS:
@@ -23,8 +23,10 @@ def encode_sharing_prefixes(texts: list[str], encoder: Encoder, cuts: CutFinder)
     for group in groups.values():
         if len(group) < _SMALLEST_GROUP:
             continue
-        prefix = _common_prefix([texts[index] for index in group])
-        # All that a cut depends on lies inside the prefix, so it is clean in every text.
+        # The first and last texts in sorted order share only what all of the texts share.
+        first, last = min(texts[index] for index in group), max(texts[index] for index in group)
+        prefix = first[: common_prefix_length(first, last)]
+        # The cut's margins lie inside the prefix, so the cut is safe in every text of the group.
         if cut := cuts.find(prefix, len(prefix) - MARGIN * 5 // 4, len(prefix) - MARGIN):
             shared.append((encoder.encode(prefix[:cut]), group))
             for index in group:
@@ -33,18 +35,6 @@ def encode_sharing_prefixes(texts: list[str], encoder: Encoder, cuts: CutFinder)
     batch = encoder.encode_batch(rests)
     for prefix_ids, group in shared:
         for index in group:
-            # In place: a new list would be walked, id by id, at the collector's next pass.
+            # Insert in place, because the garbage collector would scan every id of a new list.
             batch[index][:0] = prefix_ids
     return batch
-
-
-def _common_prefix(texts: list[str]) -> str:
-    prefix = texts[0]
-    for text in texts:
-        if not text.startswith(prefix):
-            prefix = prefix[: _shared_length(prefix, text)]
-    return prefix
-
-
-def _shared_length(first: str, second: str) -> int:
-    return bisect_left(range(len(first)), True, key=lambda n: not second.startswith(first[: n + 1]))

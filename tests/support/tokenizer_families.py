@@ -1,4 +1,4 @@
-"""Tokenizers of each common design: real ones, and small ones built like those that are gated."""
+"""Tokenizers of each common design: real ones, and small ones that imitate gated models."""
 
 import functools
 import json
@@ -81,7 +81,7 @@ _FRAGMENTS = (
 
 
 def awkward_texts(max_size=30):
-    """Texts full of what tokenizers disagree on."""
+    """Texts made of fragments that tokenizers tend to split differently."""
     parts = st.sampled_from(_FRAGMENTS) | st.text(max_size=4)
     return st.lists(parts, max_size=max_size).map("".join)
 

@@ -172,6 +172,7 @@ def test_a_step_after_the_prompt_that_fails_is_named(own):
         assert bridge.complete(data_prompt("Hi")).data is None
 
 
+@pytest.mark.slow
 def test_the_example_works_once_it_is_installed_as_a_package(tmp_path, monkeypatch):
     pre = fresh()
     prompt = data_prompt({"question": "2 + 2?", "choices": ["3", "4"]}, "multiple-choice")

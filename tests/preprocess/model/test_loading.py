@@ -73,10 +73,10 @@ def test_a_loaded_model_gives_its_own_table_and_dtype(llama):
 def test_a_preprocessor_pickles_with_its_options(build, llama):
     template = "{{ messages[0].content }}!"
     pre = build(llama.model.config, max_model_len=9, chat_template=template)
-    twin = pickle.loads(pickle.dumps(pre))
-    assert twin.model.max_model_len == 9
+    unpickled = pickle.loads(pickle.dumps(pre))
+    assert unpickled.model.max_model_len == 9
     chat = {"messages": [{"role": "user", "content": "a"}]}
-    assert twin.token_ids(chat) == reference("llama2").encode("a!", add_special_tokens=False)
+    assert unpickled.token_ids(chat) == reference("llama2").encode("a!", add_special_tokens=False)
 
 
 @pytest.mark.parametrize(

@@ -1,22 +1,8 @@
-import functools
-
 import pytest
 
 from promptwire import InputPreprocessor
-from promptwire.preprocess._tokenize.tokenizer import TextTokenizer
 from support.models import BART, CROSS_ENCODER, T5
-from support.tokenizer_families import FAMILIES, reference
-
-
-@pytest.fixture(scope="session")
-def tokenizer_of():
-    return functools.cache(lambda family: TextTokenizer(reference(family)))
-
-
-@pytest.fixture(scope="session", params=FAMILIES)
-def tokenizer(request, tokenizer_of):
-    """Our tokenizer for each family in turn. Its `reference` is transformers'."""
-    return tokenizer_of(request.param)
+from support.tokenizer_families import reference
 
 
 @pytest.fixture(scope="session")

@@ -1,23 +1,23 @@
-"""A query and its documents as the pairs that a cross encoder scores."""
+"""Inputs for a cross encoder: the query joined with each document."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from promptwire.inputs import TokenInputs
 from promptwire.inputs._values import check_list, check_text
-from promptwire.preprocess._prepare.singleton import check_tokenized, no_tokens
+from promptwire.preprocess._prepare.parts import ModelParts
+from promptwire.preprocess._prepare.text_or_ids import check_tokenized, empty_error
 from promptwire.preprocess._prepare.truncation import Budget
 from promptwire.preprocess._tokenize import LONG_TEXT_CHARS, TextTokenizer, split_around
 
-if TYPE_CHECKING:
-    from promptwire.preprocess._prepare.pipeline import Pipeline
-
 
 class _Layout(NamedTuple):
-    """The special ids before, between and after two texts, and the types of all five parts."""
+    """How a tokenizer joins two texts, learned from one sample pair."""
 
     special: tuple[list[int], list[int], list[int]]
+    """The special ids before, between and after the two texts."""
     types: list[list[int]] | None
+    """The token types of all five segments, in order, if the model takes token types."""
 
     @classmethod
     def of(cls, tokenizer: TextTokenizer) -> "_Layout":
@@ -28,8 +28,8 @@ class _Layout(NamedTuple):
         if types is None:
             return cls((before, between, after), None)
         remaining = iter(types)
-        parts = (before, first, between, second, after)
-        return cls((before, between, after), [[next(remaining) for _ in part] for part in parts])
+        segments = (before, first, between, second, after)
+        return cls((before, between, after), [[next(remaining) for _ in ids] for ids in segments])
 
     def pair(self, first: Sequence[int], second: Sequence[int]) -> TokenInputs:
         before, between, after = self.special
@@ -44,13 +44,13 @@ class _Layout(NamedTuple):
 
 
 def prepare_pairs(
-    pipeline: "Pipeline", query: object, documents: object, budget: Budget
+    parts: ModelParts, query: object, documents: object, budget: Budget
 ) -> list[TokenInputs]:
     """One pair for each document. With truncation, the longer text of a pair loses tokens first."""
-    texts = [check_text(query, "query", pipeline.limits)]
+    texts = [check_text(query, "query", parts.limits)]
     for index, document in enumerate(check_list(documents, "documents", "strings")):
-        texts.append(check_text(document, f"documents[{index}]", pipeline.limits))
-    tokenizer = pipeline.tokenizer
+        texts.append(check_text(document, f"documents[{index}]", parts.limits))
+    tokenizer = parts.tokenizer
     layout = _Layout.of(tokenizer)
     short = [text for text in texts if len(text) <= LONG_TEXT_CHARS]
     batch = iter(tokenizer.encode_batch(short, add_special_tokens=False))
@@ -61,10 +61,10 @@ def prepare_pairs(
         for text in texts
     )
     query_ids = next(encoded)
-    check_tokenized(pipeline, query_ids, "query")
+    check_tokenized(parts, query_ids, "query")
     pairs = []
     for index, ids in enumerate(encoded):
-        check_tokenized(pipeline, ids, f"documents[{index}]")
+        check_tokenized(parts, ids, f"documents[{index}]")
         pairs.append(_fit(layout, query_ids, ids, budget, f"the query with documents[{index}]"))
     return pairs
 
@@ -75,7 +75,7 @@ def _fit(
     special = sum(map(len, layout.special))
     length = special + len(query) + len(document)
     if not length:
-        raise no_tokens(path)
+        raise empty_error(path)
     if length <= budget.room:
         return layout.pair(query, document)
     if budget.side is None:

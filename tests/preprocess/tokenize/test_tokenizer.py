@@ -1,9 +1,9 @@
-"""Each way to ids gives those of the transformers tokenizer, on every family of tokenizer."""
+"""Every tokenizing path gives the transformers tokenizer's ids, for each family of tokenizer."""
 
 import copy
 import sys
 from array import array
-from functools import partial
+from functools import cache, partial
 
 import pytest
 from hypothesis import given, settings
@@ -12,9 +12,20 @@ from hypothesis import strategies as st
 from promptwire.preprocess._tokenize import encoders as _encoders
 from promptwire.preprocess._tokenize.long_text import encode_in_pieces, encode_in_windows
 from promptwire.preprocess._tokenize.tokenizer import LONG_TEXT_CHARS, TextTokenizer
-from support.tokenizer_families import PROSE, awkward_texts, long_texts, reference
+from support.tokenizer_families import FAMILIES, PROSE, awkward_texts, long_texts, reference
 
 fewer = settings(max_examples=settings.default.max_examples // 3)
+
+
+@pytest.fixture(scope="module")
+def tokenizer_of():
+    return cache(lambda family: TextTokenizer(reference(family)))
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def tokenizer(request, tokenizer_of):
+    """Our tokenizer for each family in turn. Its `reference` is transformers'."""
+    return tokenizer_of(request.param)
 
 
 def plain(tokenizer, text):
@@ -76,7 +87,7 @@ def test_a_huge_text_with_no_words_is_never_tokenized_whole(
     tokenizer = tokenizer_of(family)
     text = part * (LONG_TEXT_CHARS // len(part) + 7)
     with monkeypatch.context() as patch:
-        patch.delattr(type(tokenizer._encoder), "encode_joined")
+        patch.setattr(tokenizer._encoder, "encode_joined", None)
         ids = tokenizer.encode_compact(text, add_special_tokens=False)
     assert (
         ids.tolist() == tokenizer.encode(text, add_special_tokens=False) == plain(tokenizer, text)
