@@ -37,17 +37,12 @@ class ChatRenderer:
     ) -> None:
         self._model = model
         self._limits = limits
-        media = media() if callable(media) else media  # OLD
         self._templates = ModelTemplates(model.name, tokenizer, template, media)
         self._parser = ReplyParser(tokenizer, model.config)
 
     count_droppable_turns = staticmethod(turns.count_droppable_turns)
     drop_oldest_turns = staticmethod(turns.drop_oldest_turns)
     record_reply = staticmethod(ChatState.with_reply_ids)
-    record_raw = record_reply  # OLD
-
-    def shortenings(self, chat: CheckedChat) -> Sequence[CheckedChat]:  # OLD
-        return _Shortenings(chat)  # OLD
 
     def render(self, chat: CheckedChat, path: str = "") -> CheckedTokens:
         """The ids of a whole chat, with the media from its parts."""
@@ -112,14 +107,3 @@ class ChatRenderer:
             return frozenset(self._templates.get(has_tools=False).controls.texts)
         except InputError:
             return self._templates.tokenizer.special_ids
-
-
-class _Shortenings(Sequence[CheckedChat]):  # OLD
-    def __init__(self, chat: CheckedChat) -> None:  # OLD
-        self._chat = chat  # OLD
-
-    def __len__(self) -> int:  # OLD
-        return turns.count_droppable_turns(self._chat)  # OLD
-
-    def __getitem__(self, index: int) -> CheckedChat:  # type: ignore[override]  # OLD
-        return turns.drop_oldest_turns(self._chat, range(len(self))[index] + 1)  # OLD
