@@ -44,6 +44,11 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if page.name not in readme] == []
 
 
+def test_the_api_reference_is_current():
+    script = runpy.run_path(str(ROOT / "scripts" / "api_reference.py"))
+    assert script["PAGE"].read_text(encoding="utf-8") == script["page"]()
+
+
 def run_example(name, capsys):
     runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
     return capsys.readouterr().out.splitlines()

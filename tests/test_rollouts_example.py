@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 from promptwire import AsyncBridge
 from support.models import SMOLLM
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "rollouts.py"
+EXAMPLE = Path(__file__).parents[1] / "examples" / "rollouts.py"
 
 
 async def test_the_logprobs_of_rollouts_equal_one_forward_pass():
