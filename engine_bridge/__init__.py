@@ -3,7 +3,6 @@
 from promptwire.engine_bridge._bridge import AsyncBridge, Bridge, BridgeOptions, Session
 from promptwire.engine_bridge._engines import auto_engine
 from promptwire.engine_bridge._engines.shared import EngineSetup
-from promptwire.engine_bridge._protocol import ENGINE_PARAMETERS as ENGINE_PARAMETERS
 from promptwire.engine_bridge._protocol import (
     Capabilities,
     EmbeddingEngine,

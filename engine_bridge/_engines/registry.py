@@ -63,8 +63,7 @@ async def open_engine(choice: str | tuple[str, ...] | Engine, setup: EngineSetup
         opener = await asyncio.to_thread(EntryPoint(name, target, _GROUP).load)
     except (ImportError, AttributeError) as error:
         raise EngineError(f"the {name} engine cannot be loaded from {target}: {error}") from error
-    urls = [choice] if "urls" in inspect.signature(opener).parameters else []
-    engine = await asyncio.to_thread(opener, *urls, setup)
+    engine = await asyncio.to_thread(opener, setup)
     if inspect.isawaitable(engine):
         engine = await engine
     if not isinstance(engine, Engine):
