@@ -73,7 +73,9 @@ def fields_of(cls: type) -> Iterator[tuple[str, tuple[str, str]]]:
     """Each annotated attribute, with the docstring that follows it in the source."""
     [definition] = ast.parse(textwrap.dedent(inspect.getsource(cls))).body
     for node, after in pairwise([*definition.body, None]):
-        if isinstance(node, ast.AnnAssign) and not (name := ast.unparse(node.target)).startswith("_"):
+        if isinstance(node, ast.AnnAssign) and not (name := ast.unparse(node.target)).startswith(
+            "_"
+        ):
             text = ast.literal_eval(after.value) if isinstance(after, ast.Expr) else ""
             yield name, (f"`{name}: {ast.unparse(node.annotation)}`", text)
 

@@ -29,7 +29,8 @@ PUBLIC = {
         MultiModalInputs MultiModalUUIDDict PlaceholderRange ProcessorInputs Prompt PromptType
         PromptwireError SamplingParams SingletonInputs SingletonPrompt StreamingInput
         StructuredOutputs TextPrompt TokenInputs TokensPrompt UnsupportedError embeds_inputs
-        EMBEDDING_ID decoder_side ids_of prompt_side from_json json_schema to_json token_inputs validate_prompt
+        EMBEDDING_ID decoder_side ids_of prompt_side
+        from_json json_schema to_json token_inputs validate_prompt
     """,
     "promptwire.preprocess": """
         IOProcessor InputPreprocessor MediaCacheStats ModelInfo

@@ -3,49 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from promptwire.inputs import (
-    ChatPrompt,
-    ContextLengthError,
-    DataPrompt,
-    DecoderInputs,
-    DecoderOnlyInputs,
-    DecoderOnlyPrompt,
-    DecoderPrompt,
-    EmbedsInputs,
-    EmbedsPrompt,
-    EncoderDecoderInputs,
-    EncoderDecoderPrompt,
-    EncoderInputs,
-    EncoderPrompt,
-    EngineError,
-    ExplicitEncoderDecoderPrompt,
-    InputError,
-    Limits,
-    MultiModalDataDict,
-    MultiModalEncDecInputs,
-    MultiModalInputs,
-    MultiModalUUIDDict,
-    PlaceholderRange,
-    ProcessorInputs,
-    Prompt,
-    PromptType,
-    PromptwireError,
-    SamplingParams,
-    SingletonInputs,
-    SingletonPrompt,
-    StreamingInput,
-    StructuredOutputs,
-    TextPrompt,
-    TokenInputs,
-    TokensPrompt,
-    UnsupportedError,
-    embeds_inputs,
-    from_json,
-    json_schema,
-    to_json,
-    token_inputs,
-    validate_prompt,
-)
+from promptwire.inputs import *  # noqa: F403
 
 if TYPE_CHECKING:
     from promptwire.engine_bridge import (

@@ -14,6 +14,8 @@ from promptwire._cli.streams import report
 from promptwire.inputs import PromptwireError
 from promptwire.inputs._values import suggestion
 
+__all__ = ["main"]
+
 _COMMANDS = ("generate", "chat", "inspect", "batch", "eval", "serve")
 
 # The exit statuses that a shell reports after SIGINT and SIGPIPE.
