@@ -4,7 +4,7 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import TYPE_CHECKING, Any
 
 from promptwire.inputs import (
@@ -15,6 +15,7 @@ from promptwire.inputs import (
     PromptwireError,
     TokenInputs,
 )
+from promptwire.inputs._checks import MODALITIES
 from promptwire.inputs._values import check_int, check_list, describe, join_path
 from promptwire.preprocess._media.cache import ByteCache, MediaCacheStats
 from promptwire.preprocess._media.files import Fetcher, FileReader
@@ -82,6 +83,19 @@ class MediaPipeline:
         }
 
     @property
+    def modalities(self) -> frozenset[str]:
+        """The modalities that a prompt may have. A video may reach the model as images."""
+        if self.encodes_audio:
+            return frozenset({"audio"})
+        taken = set()
+        if expander := self._load_if_possible():
+            for modality in MODALITIES:
+                with suppress(PromptwireError):
+                    expander.placeholder_modality(modality, "")
+                    taken.add(modality)
+        return frozenset(taken)
+
+    @property
     def reserved_ids(self) -> frozenset[int]:
         """The ids of the placeholders, and the ids that only their expansions may hold."""
         return frozenset(self._require("the session").processor.media_ids)
@@ -138,6 +152,14 @@ class MediaPipeline:
         from promptwire.preprocess._media.expand import truncate
 
         return truncate(self._require("the prompt"), inputs, keep)
+
+    def slice(
+        self, inputs: MultiModalInputs, start: int, stop: int, with_tensors: bool
+    ) -> TokenInputs | MultiModalInputs:
+        """The inputs between two positions that cut no item, without the items outside them."""
+        from promptwire.preprocess._media.expand import slice_inputs
+
+        return slice_inputs(self._require("the prompt"), inputs, start, stop, with_tensors)
 
     def join(
         self,

@@ -86,6 +86,11 @@ class ModelParts:
         """Whether the model's encoder takes audio and no text, as Whisper's does."""
         return self.may_take_media and self.media.encodes_audio
 
+    @property
+    def modalities(self) -> frozenset[str]:
+        """Which of "image", "audio" and "video" the model takes. A text model loads nothing."""
+        return self.media.modalities if self.may_take_media else frozenset()
+
     def placeholder(self, modality: str) -> str:
         return self.media.spelling(modality)
 

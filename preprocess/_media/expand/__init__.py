@@ -1,9 +1,17 @@
 """Builds, edits and rechecks multimodal inputs, in which each placeholder is expanded."""
 
-from promptwire.preprocess._media.expand.editing import join, truncate
+from promptwire.preprocess._media.expand.editing import join, slice_inputs, truncate
 from promptwire.preprocess._media.expand.expander import Expander
 from promptwire.preprocess._media.expand.items import Entry
 from promptwire.preprocess._media.expand.recheck import recheck_inputs
 from promptwire.preprocess._media.expand.speech import encode_audio
 
-__all__ = ["Entry", "Expander", "encode_audio", "join", "recheck_inputs", "truncate"]
+__all__ = [
+    "Entry",
+    "Expander",
+    "encode_audio",
+    "join",
+    "recheck_inputs",
+    "slice_inputs",
+    "truncate",
+]

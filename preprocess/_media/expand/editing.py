@@ -1,4 +1,4 @@
-"""Truncates and joins multimodal inputs. The arguments are never changed."""
+"""Truncates, slices and joins multimodal inputs. The arguments are never changed."""
 
 from collections.abc import Mapping, Sequence
 from itertools import compress
@@ -61,6 +61,55 @@ def truncate(
             for name, value in inputs["mm_kwargs"].items()
         }
     return cut
+
+
+def slice_inputs(
+    expander: Expander, inputs: MultiModalInputs, start: int, stop: int, with_tensors: bool
+) -> TokenInputs | MultiModalInputs:
+    """The inputs from position `start` up to `stop`, neither of which may be inside an item."""
+    ids, unexpanded = inputs["prompt_token_ids"], inputs["unexpanded_token_ids"]
+    start, stop, _ = slice(start, stop).indices(len(ids))
+    stretches = expander.splicer.align(ids, ordered_ranges(inputs), unexpanded)
+    assert stretches is not None
+    first, last = (_unexpanded_position(stretches, position) for position in (start, stop))
+    kept = {
+        modality: indices
+        for modality, spans in inputs["mm_placeholders"].items()
+        if (indices := [i for i, span in enumerate(spans) if start <= span.offset < stop])
+    }
+    if not kept:
+        tokens: TokenInputs = {"type": "token", "prompt_token_ids": ids[start:stop]}
+        if "cache_salt" in inputs:
+            tokens["cache_salt"] = inputs["cache_salt"]
+        return tokens
+
+    part = inputs.copy()
+    part.pop("truncated_tokens", None)
+    part.pop("mm_kwargs", None)
+    part["prompt_token_ids"] = ids[start:stop]
+    part["unexpanded_token_ids"] = unexpanded[first:last]
+    part["mm_data"] = _select(inputs["mm_data"], kept)
+    part["mm_hashes"] = _select(inputs["mm_hashes"], kept)
+    part["mm_placeholders"] = {
+        modality: [PlaceholderRange(offset - start, length) for offset, length in spans]
+        for modality, spans in _select(inputs["mm_placeholders"], kept).items()
+    }
+    if with_tensors:
+        part["mm_kwargs"] = _rebuild_tensors(expander, part)
+    return part
+
+
+def _unexpanded_position(stretches: Sequence[tuple[range, int]], position: int) -> int:
+    for stretch, start in stretches:
+        if stretch.start <= position <= stretch.stop:
+            return start + position - stretch.start
+    raise InputError(f"position {position} is inside a media item, which cannot be cut")
+
+
+def _select(
+    groups: Mapping[str, list[_Value]], kept: Mapping[str, list[int]]
+) -> dict[str, list[_Value]]:
+    return {modality: [groups[modality][i] for i in indices] for modality, indices in kept.items()}
 
 
 def join(

@@ -84,3 +84,28 @@ def test_a_session_has_one_set_of_options_and_a_limit_on_items():
         session_inputs(family("llava"), first, second)
     with pytest.raises(InputError, match="session would have 3 media items"):
         session_inputs(fresh(limits=Limits(max_media_items=2)), first, first, first)
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_a_slice_holds_what_the_processor_makes_of_that_part_alone(name):
+    pre = family(name)
+    parts = [interleaved(name, [image], ["See\n", "\nWell."]) for image in IMAGES]
+    whole = pre.preprocess(
+        interleaved(name, IMAGES, ["See\n", "\nWell.See\n", "\nWell.See\n", "\nWell."])
+    )
+    start, length = (len(pre.token_ids(part)) for part in parts[:2])
+    middle = pipeline_of(pre).media.slice(whole, start, start + length, True)
+    assert_equals_processor(middle, processed_by_reference(name, parts[1]))
+    alone = pre.preprocess(parts[1])
+    for key in ("unexpanded_token_ids", "mm_placeholders", "mm_hashes", "mm_data"):
+        assert middle[key] == alone[key]
+
+
+def test_a_slice_cuts_no_item_and_is_token_inputs_if_it_has_none(llava):
+    inputs = llava.preprocess(image_prompt(IMAGES[0], text=" a", cache_salt="s"))
+    media = pipeline_of(llava).media
+    assert media.slice(inputs, 16, 17, True) == llava.preprocess(
+        {"prompt": " a", "cache_salt": "s"}
+    )
+    with pytest.raises(InputError, match="position 3 is inside a media item"):
+        media.slice(inputs, 3, 17, True)

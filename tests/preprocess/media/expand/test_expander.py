@@ -208,3 +208,12 @@ def test_a_processor_that_batches_in_an_unknown_way_is_run_on_all_the_items():
 def test_a_processor_that_works_on_the_whole_text_is_refused(change):
     with pytest.raises(UnsupportedError, match="expands each item alone"):
         fresh(processor=altered_llava(change)).preprocess(image_prompt(IMAGES[0]))
+
+
+@pytest.mark.parametrize(
+    ("name", "modalities"),
+    [("llava", {"image", "video"}), ("qwen2_audio", {"audio"}), ("whisper", {"audio"})],
+)
+def test_a_model_has_only_the_modalities_that_it_takes(name, modalities, llama):
+    assert pipeline_of(family(name)).modalities == modalities
+    assert not pipeline_of(llama).modalities
