@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from promptwire.preprocess._model import ModelInfo
+from promptwire.preprocess._parsed import ParsedReply, ParseError
 from promptwire.preprocess._plugins import IOProcessor
 from promptwire.preprocess._preprocessor import InputPreprocessor
 from promptwire.preprocess._preprocessor import pipeline_of as pipeline_of
@@ -10,7 +11,14 @@ from promptwire.preprocess._preprocessor import pipeline_of as pipeline_of
 if TYPE_CHECKING:
     from promptwire.preprocess._media import MediaCacheStats
 
-__all__ = ["IOProcessor", "InputPreprocessor", "MediaCacheStats", "ModelInfo"]
+__all__ = [
+    "IOProcessor",
+    "InputPreprocessor",
+    "MediaCacheStats",
+    "ModelInfo",
+    "ParseError",
+    "ParsedReply",
+]
 
 if not TYPE_CHECKING:
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from promptwire.inputs import (
     DEFAULT_LIMITS,
     EMBEDDING_ID,
+    ChatPrompt,
     InputError,
     Limits,
     ProcessorInputs,
@@ -27,6 +28,7 @@ from promptwire.inputs._values import (
     describe,
 )
 from promptwire.preprocess._model import ModelInfo, load_model
+from promptwire.preprocess._parsed import ParsedReply
 from promptwire.preprocess._plugins import IOProcessor
 from promptwire.preprocess._prepare import (
     Pipeline,
@@ -272,11 +274,35 @@ class InputPreprocessor:
         Raises:
             InputError: An id is not an integer, or is outside the vocabulary.
         """
-        checked = check_ids(ids, "ids", self.limits, low=EMBEDDING_ID)
-        tokenizer = self._pipeline.tokenizer
-        check_vocabulary(checked, "ids", max(self.model.vocab_size, tokenizer.size))
+        checked = self._check_ids(ids, "ids")
         skip = check_bool(skip_special_tokens, "skip_special_tokens")
-        return tokenizer.decode(checked, skip_special_tokens=skip)
+        return self._pipeline.tokenizer.decode(checked, skip_special_tokens=skip)
+
+    def parse_reply(self, token_ids: TokenIds, chat: ChatPrompt) -> ParsedReply:
+        """Turn the ids of a reply into an assistant's message, with no engine.
+
+        Args:
+            token_ids: The sampled ids, with or without the end token.
+            chat: The prompt that they answer.
+
+        Returns:
+            The message, and what could not be parsed. A malformed reply raises no error.
+
+        Raises:
+            InputError: An id is outside the vocabulary, or `chat` is not a valid chat prompt.
+        """
+        ids = self._check_ids(token_ids, "token_ids")
+        checked = checked_request(chat, "chat", self.limits)
+        if "messages" not in checked:
+            raise InputError('chat must be a chat prompt, such as {"messages": [...]}')
+        renderer = self._pipeline.chat
+        prompt_ids = renderer.render(checked, "chat")["prompt_token_ids"]
+        return renderer.reply_parser(prompt_ids, checked, None).parse(ids)
+
+    def _check_ids(self, ids: TokenIds, path: str) -> list[int]:
+        checked = check_ids(ids, path, self.limits, low=EMBEDDING_ID)
+        check_vocabulary(checked, path, max(self.model.vocab_size, self._pipeline.tokenizer.size))
+        return checked
 
     def register_io_processor(self, name: str, plugin: IOProcessor) -> None:
         """Register a data plugin, replacing any plugin of the same name.

@@ -14,7 +14,7 @@ PUBLIC = {
         EmbedsInputs EmbedsPrompt EncoderDecoderInputs EncoderDecoderPrompt EncoderInputs
         EncoderPrompt Engine EngineError EngineOutput EngineRequest EngineSetup
         ExplicitEncoderDecoderPrompt
-        IOProcessor InputError InputPreprocessor Limits MediaCacheStats ModelInfo
+        IOProcessor InputError InputPreprocessor Limits MediaCacheStats ModelInfo ParsedReply ParseError
         MultiModalDataDict MultiModalEncDecInputs MultiModalInputs MultiModalUUIDDict Output
         PlaceholderRange ProcessorInputs Prompt PromptType PromptwireError Result SamplingParams
         ScoringEngine Session SessionEngine SingletonInputs SingletonPrompt StreamingInput
@@ -33,7 +33,7 @@ PUBLIC = {
         from_json json_schema to_json token_inputs validate_prompt
     """,
     "promptwire.preprocess": """
-        IOProcessor InputPreprocessor MediaCacheStats ModelInfo
+        IOProcessor InputPreprocessor MediaCacheStats ModelInfo ParsedReply ParseError
     """,
     "promptwire.engine_bridge": """
         AsyncBridge AsyncSession Bridge BridgeOptions Capabilities Delta EmbeddingEngine Engine

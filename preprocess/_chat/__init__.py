@@ -10,6 +10,24 @@ Each folder imports only the ones before it:
 
 from promptwire.preprocess._chat.render import arguments_as_dict, arguments_as_text, with_arguments
 from promptwire.preprocess._chat.renderer import ChatRenderer
+from promptwire.preprocess._chat.replies import (
+    ParsedReply,
+    ParseError,
+    PromptReplyParser,
+    ReplyParts,
+    ReplyStream,
+)
 from promptwire.preprocess._chat.turns import ChatState
 
-__all__ = ["ChatRenderer", "ChatState", "arguments_as_dict", "arguments_as_text", "with_arguments"]
+__all__ = [
+    "ChatRenderer",
+    "ChatState",
+    "ParseError",
+    "ParsedReply",
+    "PromptReplyParser",
+    "ReplyParts",
+    "ReplyStream",
+    "arguments_as_dict",
+    "arguments_as_text",
+    "with_arguments",
+]

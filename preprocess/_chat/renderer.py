@@ -10,7 +10,7 @@ from promptwire.inputs import InputError, Limits
 from promptwire.inputs._checks import CheckedChat, CheckedTokens
 from promptwire.preprocess._chat import turns
 from promptwire.preprocess._chat.render import ModelTemplates, Options, read_chunk
-from promptwire.preprocess._chat.replies import ReplyParser
+from promptwire.preprocess._chat.replies import PromptReplyParser, ReplyParser
 from promptwire.preprocess._chat.turns import ChatState
 from promptwire.preprocess._model import ModelInfo
 from promptwire.preprocess._tokenize import TextTokenizer
@@ -78,6 +78,19 @@ class ChatRenderer:
         """Whether a session's ids decode to the template's rendering of the whole conversation."""
         eos_ids = self._model.eos_token_ids
         return turns.matches_template(self._templates, self._parser, state, unexpanded_ids, eos_ids)
+
+    def reply_parser(
+        self, prompt_ids: Sequence[int], chat: CheckedChat | None, state: ChatState | None
+    ) -> PromptReplyParser:
+        """The parser of the replies to one prompt. This may block.
+
+        Args:
+            prompt_ids: The ids before the reply. Only the last ones are read.
+            chat: The prompt, or a session's latest chunk.
+            state: A session's state just before the reply.
+        """
+        tools = state.tools if state else chat.get("tools") if chat else None
+        return PromptReplyParser(self._parser, self._templates.tokenizer, prompt_ids, tools)
 
     def parse_reply(
         self,

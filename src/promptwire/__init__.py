@@ -24,7 +24,14 @@ if TYPE_CHECKING:
         SessionEngine,
         Turn,
     )
-    from promptwire.preprocess import InputPreprocessor, IOProcessor, MediaCacheStats, ModelInfo
+    from promptwire.preprocess import (
+        InputPreprocessor,
+        IOProcessor,
+        MediaCacheStats,
+        ModelInfo,
+        ParsedReply,
+        ParseError,
+    )
 else:
     # Only the types are imported up front, so that checking a prompt stays light.
     def __getattr__(name: str) -> object:
@@ -77,6 +84,8 @@ __all__ = [
     "MultiModalInputs",
     "MultiModalUUIDDict",
     "Output",
+    "ParseError",
+    "ParsedReply",
     "PlaceholderRange",
     "ProcessorInputs",
     "Prompt",
