@@ -4,6 +4,7 @@ from promptwire.engine_bridge._bridge import AsyncBridge, Bridge, BridgeOptions,
 from promptwire.engine_bridge._engines import auto_engine
 from promptwire.engine_bridge._engines.shared import EngineSetup
 from promptwire.engine_bridge._protocol import (
+    CachingEngine,
     Capabilities,
     EmbeddingEngine,
     Engine,
@@ -11,17 +12,24 @@ from promptwire.engine_bridge._protocol import (
     EngineRequest,
     Feature,
     FinishReason,
+    Likelihood,
+    LikelihoodEngine,
+    LogprobsMode,
     ScoringEngine,
     SessionEngine,
+    SleepingEngine,
+    WeightsEngine,
 )
 from promptwire.engine_bridge._results import Delta, Output, Result
 from promptwire.engine_bridge._session import AsyncSession, Turn
+from promptwire.engine_bridge._weights import Weights
 
 __all__ = [
     "AsyncBridge",
     "AsyncSession",
     "Bridge",
     "BridgeOptions",
+    "CachingEngine",
     "Capabilities",
     "Delta",
     "EmbeddingEngine",
@@ -31,11 +39,17 @@ __all__ = [
     "EngineSetup",
     "Feature",
     "FinishReason",
+    "Likelihood",
+    "LikelihoodEngine",
+    "LogprobsMode",
     "Output",
     "Result",
     "ScoringEngine",
     "Session",
     "SessionEngine",
+    "SleepingEngine",
     "Turn",
+    "Weights",
+    "WeightsEngine",
     "auto_engine",
 ]

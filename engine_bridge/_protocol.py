@@ -7,10 +7,14 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeAlias, runtime_checkable
 
+from promptwire.engine_bridge._weights import Weights
 from promptwire.inputs import ProcessorInputs, SamplingParams, TokenInputs
 from promptwire.inputs._system import Tensor
 
-FinishReason: TypeAlias = Literal["stop", "length"]
+FinishReason: TypeAlias = Literal["stop", "length", "abort"]
+"""Only `session.interrupt()` gives "abort". An engine reports one of the other two."""
+
+LogprobsMode: TypeAlias = Literal["raw", "processed"]
 
 Feature: TypeAlias = Literal[
     "embeds",
@@ -26,6 +30,10 @@ Feature: TypeAlias = Literal[
     "score",  # is a ScoringEngine
     "embed",  # is an EmbeddingEngine
     "pin",  # honours EngineRequest.pin
+    "loglikelihood",  # is a LikelihoodEngine
+    "update_weights",  # is a WeightsEngine
+    "sleep",  # is a SleepingEngine
+    "reset_cache",  # is a CachingEngine
 ]
 
 BRIDGE_PARAMETERS = frozenset(
@@ -83,6 +91,10 @@ class Capabilities:
     """The largest `logprobs` or `prompt_logprobs` that it takes."""
     processes_media: bool = False
     """It works from `mm_data` and the unexpanded ids, so `mm_kwargs` may be left out."""
+    logprobs_mode: LogprobsMode = "raw"
+    """The distribution that `logprobs` come from: the model's own, or the one that was sampled
+    from, after biases, penalties, grammar, temperature and filters. `prompt_logprobs` are always
+    raw. A bridge refuses to start on an engine that cannot give the mode that it asked for."""
     refusals: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
     """Why it lacks a feature, a parameter or an extra argument, by name. Errors quote this."""
 
@@ -109,6 +121,8 @@ class EngineRequest:
     """The same for every turn of a session, whose context only grows."""
     pin: bool = False
     """Keep this session's KV cache until the session is released."""
+    streaming: bool = True
+    """If false, nothing is read before the reply ends, so it may come as one output."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +132,7 @@ class EngineOutput:
     token_ids: Sequence[int] = ()
     """Sampled ids, the one that ended the reply included."""
     logprobs: Sequence[float] | None = None
-    """One for each id, from the model's raw distribution, if `params.logprobs` is set."""
+    """One for each id, in the engine's `logprobs_mode`, if `params.logprobs` is set."""
     top_logprobs: Sequence[dict[int, float]] | None = None
     """For each id, exactly the `params.logprobs` likeliest ids, if that is above 0."""
     finish_reason: FinishReason | None = None
@@ -129,6 +143,19 @@ class EngineOutput:
     """With the first output, one for each prompt position: `None` for the first, and for an
     embedding row."""
     prompt_top_logprobs: Sequence[dict[int, float] | None] | None = None
+    policy_versions: Sequence[str | None] | None = None
+    """For each id, the `version` of the weights that sampled it; `None` for the first weights.
+    Without this field, the bridge takes the version that is current when the output arrives."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Likelihood:
+    """How likely the model finds one continuation of a context."""
+
+    logprob: float
+    """The sum of the raw logprobs of the continuation's ids."""
+    is_greedy: bool
+    """Whether greedy decoding would have chosen each of them."""
 
 
 @runtime_checkable
@@ -179,4 +206,60 @@ class SessionEngine(Protocol):
 
     async def release(self, session_id: str) -> None:
         """Forget a session that has ended. The id may be one that it never saw."""
+        ...
+
+
+@runtime_checkable
+class LikelihoodEngine(Protocol):
+    """An engine with the `loglikelihood` feature. Others are asked for `prompt_logprobs`."""
+
+    async def loglikelihood(
+        self, context: ProcessorInputs, continuations: Sequence[Sequence[int]]
+    ) -> list[Likelihood]:
+        """Score each continuation, and compute the context once for all of them.
+
+        None is empty. A continuation's last id is only predicted, so with the context it may be
+        one longer than the model's limit.
+        """
+        ...
+
+
+@runtime_checkable
+class WeightsEngine(Protocol):
+    """An engine with the `update_weights` feature. The bridge runs one update at a time."""
+
+    async def check_weights(self, weights: Weights) -> None:
+        """Refuse wrong names or shapes with `InputError`, and a source that the engine cannot
+        load with `UnsupportedError`. This changes nothing."""
+        ...
+
+    async def load_weights(self, weights: Weights, version: str) -> None:
+        """Pause all work, load the weights, drop every cached state, and continue.
+
+        A paused request continues on the new weights, from a KV cache that is computed again.
+        After a failure the engine must sample nothing until a later call succeeds. It may be
+        called while the engine sleeps.
+        """
+        ...
+
+
+@runtime_checkable
+class SleepingEngine(Protocol):
+    """An engine with the `sleep` feature. The bridge alternates the two calls."""
+
+    async def sleep(self) -> None:
+        """Free the device's memory, and keep the weights elsewhere. No request is running."""
+        ...
+
+    async def wake(self) -> None:
+        """Get ready for requests again, with the latest weights."""
+        ...
+
+
+@runtime_checkable
+class CachingEngine(Protocol):
+    """An engine with the `reset_cache` feature."""
+
+    async def reset_cache(self) -> None:
+        """Forget every cached prefix and encoder output. No request is running."""
         ...

@@ -24,6 +24,8 @@ class Delta:
     """This field and the next two are each on one delta of an output at most."""
     prompt_logprobs: list[float | None] | None = None
     prompt_top_logprobs: list[dict[int, float] | None] | None = None
+    policy_versions: list[str | None] | None = None
+    """For each id, the version of the weights that sampled it; `None` before any update."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +43,8 @@ class Output:
     top_logprobs: list[dict[int, float]] | None = None
     message: dict[str, Any] | None = None
     """For a chat, the assistant's message, with reasoning and tool calls where they are parsed."""
+    policy_versions: list[str | None] | None = None
+    """For each id, the version of the weights that sampled it; `None` before any update."""
 
 
 @dataclass(frozen=True, kw_only=True)

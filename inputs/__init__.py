@@ -53,6 +53,7 @@ from promptwire.inputs._prompts import TokenIds as TokenIds
 from promptwire.inputs._sampling import MAX_SEED as MAX_SEED
 from promptwire.inputs._sampling import SamplingParams, StructuredOutputs
 from promptwire.inputs._sampling import changed_fields as changed_fields
+from promptwire.inputs._sampling import unchecked_copy as unchecked_copy
 
 __all__ = [
     "EMBEDDING_ID",

@@ -26,6 +26,7 @@ class Limits:
         max_video_pixels: Pixels in all the frames chosen from one video.
         max_video_seconds: Duration of one video file.
         max_audio_seconds: Duration of one audio clip.
+        max_top_logprobs: Entries in a request's top logprobs, where it asks for over 20 an id.
 
     Raises:
         InputError: A limit is not a positive, finite number, or its name is unknown.
@@ -42,6 +43,7 @@ class Limits:
     max_video_pixels: int = 500_000_000
     max_video_seconds: float = 3600.0
     max_audio_seconds: float = 600.0
+    max_top_logprobs: int = 2**21
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

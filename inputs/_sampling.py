@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import json as _json
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,7 +22,6 @@ from promptwire.inputs._values import (
     check_options,
     check_text,
     copy_tree,
-    parse,
 )
 
 _K = TypeVar("_K")
@@ -119,6 +119,7 @@ class SamplingParams:
         skip_special_tokens: Whether special tokens are left out of the text.
         logit_bias: For a token id, a number from -100 to 100 that is added to its logit.
         bad_words: Words that must not be generated.
+        allowed_token_ids: The only ids that may be sampled. An end token counts as any other.
         logprobs: 0 reports each sampled id's logprob, and `k` the `k` likeliest ids as well.
         prompt_logprobs: The same, for the tokens of the prompt.
         structured_outputs: A `StructuredOutputs`, or its arguments as a dict.
@@ -155,6 +156,8 @@ class SamplingParams:
     structured_outputs: StructuredOutputs | None
     lora_adapter: str | None
     extra_args: Mapping[str, Any]
+    # A field that older pickles lack needs a default here.
+    allowed_token_ids: tuple[int, ...] | None = None
 
     def __init__(
         self,
@@ -177,6 +180,7 @@ class SamplingParams:
         skip_special_tokens: bool = True,
         logit_bias: Mapping[int, float] | None = None,
         bad_words: Sequence[str] | None = None,
+        allowed_token_ids: Sequence[int] | None = None,
         logprobs: int | None = None,
         prompt_logprobs: int | None = None,
         structured_outputs: StructuredOutputs | Mapping[str, object] | None = None,
@@ -207,6 +211,7 @@ class SamplingParams:
             skip_special_tokens=check_bool(skip_special_tokens, "skip_special_tokens"),
             logit_bias=_logit_bias(logit_bias),
             bad_words=_strings(bad_words, "bad_words"),
+            allowed_token_ids=_allowed_ids(allowed_token_ids),
             logprobs=_optional_count(logprobs, "logprobs"),
             prompt_logprobs=_optional_count(prompt_logprobs, "prompt_logprobs"),
             structured_outputs=_structured_outputs(structured_outputs),
@@ -240,6 +245,13 @@ def changed_fields(params: SamplingParams) -> dict[str, object]:
     return {name: value for name, value in vars(params).items() if value != defaults[name]}
 
 
+def unchecked_copy(params: SamplingParams, **changes: object) -> SamplingParams:
+    """`params.replace` for values in their stored form, without checking the others again."""
+    changed = copy.copy(params)
+    vars(changed).update(changes)
+    return changed
+
+
 def _optional_count(value: object, path: str) -> int | None:
     return None if value is None else check_int(value, path)
 
@@ -247,6 +259,14 @@ def _optional_count(value: object, path: str) -> int | None:
 def _strings(value: object, path: str) -> tuple[str, ...]:
     items = () if value is None else check_list(value, path, "strings")
     return tuple(check_name(item, f"{path}[{i}]") for i, item in enumerate(items))
+
+
+def _allowed_ids(value: object) -> tuple[int, ...] | None:
+    if value is None:
+        return None
+    if ids := check_ids(value, "allowed_token_ids"):
+        return tuple(ids)
+    raise InputError("allowed_token_ids must not be empty; None allows every id")
 
 
 def _logit_bias(value: object) -> Mapping[int, float]:
@@ -270,8 +290,9 @@ def _schema_text(schema: object) -> str:
     if isinstance(schema, str):
         text = check_text(schema, path)
         try:
-            schema = parse(text, "the text")
-        except InputError as error:
+            # Unlike our own formats, a schema may repeat a key, as vLLM allows.
+            schema = _json.loads(text)
+        except (ValueError, RecursionError) as error:
             raise InputError(f"{path} is not JSON: {error}") from None
     tree = copy_tree(schema, path)
     try:

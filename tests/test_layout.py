@@ -87,7 +87,7 @@ def test_only_what_a_folder_lists_is_imported_from_outside_it():
     assert [
         (module, target, name)
         for module, target, name in crossing
-        if target not in FOLDERS or (name and name not in listed_by(target))
+        if target not in FOLDERS or name not in {None, "*", *listed_by(target)}
     ] == []
 
 

@@ -12,7 +12,7 @@ PUBLIC = {
         AsyncBridge AsyncSession Bridge Capabilities ChatPrompt ContextLengthError DataPrompt
         DecoderInputs DecoderOnlyInputs DecoderOnlyPrompt DecoderPrompt Delta EmbeddingEngine
         EmbedsInputs EmbedsPrompt EncoderDecoderInputs EncoderDecoderPrompt EncoderInputs
-        EncoderPrompt Engine EngineError EngineOutput EngineRequest EngineSetup
+        EncoderPrompt Engine EngineError EngineOutput EngineRequest EngineSetup Likelihood
         ExplicitEncoderDecoderPrompt
         IOProcessor InputError InputPreprocessor Limits MediaCacheStats ModelInfo ParsedReply ParseError
         MultiModalDataDict MultiModalEncDecInputs MultiModalInputs MultiModalUUIDDict Output
@@ -38,7 +38,8 @@ PUBLIC = {
     "promptwire.engine_bridge": """
         AsyncBridge AsyncSession Bridge BridgeOptions Capabilities Delta EmbeddingEngine Engine
         EngineOutput EngineRequest EngineSetup Feature FinishReason Output Result ScoringEngine
-        Session SessionEngine Turn auto_engine
+        Session SessionEngine Turn auto_engine CachingEngine Likelihood LikelihoodEngine
+        LogprobsMode SleepingEngine Weights WeightsEngine
     """,
     "promptwire.batch": """
         BatchSummary LineError check_batch run_batch run_batch_async

@@ -8,11 +8,20 @@ from typing import Self, Unpack, cast
 
 from promptwire.engine_bridge._bridge.lifecycle import Lifecycle
 from promptwire.engine_bridge._bridge.options import BridgeOptions, Model, Settings
-from promptwire.engine_bridge._protocol import Capabilities, EmbeddingEngine, ScoringEngine
+from promptwire.engine_bridge._protocol import (
+    Capabilities,
+    EmbeddingEngine,
+    Feature,
+    Likelihood,
+    ScoringEngine,
+)
 from promptwire.engine_bridge._request import (
     Awaited,
+    EngineControl,
     PromptOrInputs,
     Runner,
+    check_continuations,
+    loglikelihood,
     raises_when_awaited,
     require,
 )
@@ -26,6 +35,7 @@ from promptwire.engine_bridge._session import (
     is_chunks,
     load_transcript,
 )
+from promptwire.engine_bridge._weights import WeightSource
 from promptwire.inputs import (
     EngineError,
     InputError,
@@ -68,6 +78,8 @@ class AsyncBridge:
         engine_options: Passed to the engine, which applies each or refuses it by name.
         sampling_params: Used for a call that has none of its own.
         timeout: Seconds that one request may take before it is aborted.
+        logprobs_mode: `"raw"` gives the logprobs of the model's own distribution, and
+            `"processed"` those of the distribution that was sampled from.
         **options: Any other option is one of `InputPreprocessor.from_pretrained`.
 
     Raises:
@@ -169,7 +181,7 @@ class AsyncBridge:
         The arguments and errors are those of `complete`. Closing the stream, or cancelling its
         reader, aborts the request.
         """
-        calls = TurnCalls(self._checker, prompt, params, max_length, truncate)
+        calls = TurnCalls(self._lifecycle, prompt, params, max_length, truncate)
         if is_chunks(prompt):
             session = AsyncSession(self._lifecycle, Transcript(Context()), pin=False)
             return session._generate(calls, then_close=True)
@@ -177,7 +189,7 @@ class AsyncBridge:
         async def run() -> AsyncGenerator[Delta, None]:
             call = await anext(calls)
             runner = await self._lifecycle.start()
-            [plan] = await runner.preprocess_and_plan(call)
+            [plan] = await runner.preprocess_and_plan(call, streaming=True)
             async with await runner.stream(plan) as stream:
                 async for delta in stream:
                     yield delta
@@ -312,6 +324,72 @@ class AsyncBridge:
 
         return run()
 
+    @raises_when_awaited
+    def loglikelihood(
+        self,
+        context: PromptOrInputs,
+        continuations: Iterable[str | TokenIds],
+        *,
+        max_length: int | None = None,
+        truncate: Side | None = None,
+    ) -> Awaited[list[Likelihood]]:
+        """How likely the model finds each continuation after a context.
+
+        Args:
+            context: Any prompt. For a chat, the continuations begin the assistant's reply.
+            continuations: Texts or lists of ids. A text is tokenized by itself, as a session's
+                chunk is, so it needs its own leading space.
+            max_length: The most tokens that the context may have.
+            truncate: The side to cut from a context that leaves no room for a continuation.
+
+        Raises:
+            InputError: A continuation is empty, or does not fit with the context.
+            UnsupportedError: The engine gives no logprobs for a prompt.
+        """
+        call = self._checker.check(context, None, max_length, truncate)
+        copied = check_continuations(continuations, self._checker.limits)
+
+        async def run() -> list[Likelihood]:
+            return await loglikelihood(await self._lifecycle.start(), call, copied)
+
+        return run()
+
+    async def update_weights(self, source: WeightSource, version: str | None = None) -> None:
+        """Give the engine new weights. Running requests wait, and then continue on them.
+
+        The source is read until this returns, and must not change meanwhile. Cancelling the call
+        does not stop the update.
+
+        Args:
+            source: A module, which DDP, `torch.compile` or peft may wrap; `(name, tensor)` pairs,
+                which may be only some of the weights; or a checkpoint's folder.
+            version: The label that each id sampled from now on records. By default the updates
+                are numbered, from `"1"`.
+
+        Raises:
+            InputError: A name or a shape is wrong. Nothing has changed.
+            UnsupportedError: The engine cannot load this kind of source. Nothing has changed.
+            EngineError: The update failed. If that was midway, the bridge refuses every request
+                until an update succeeds.
+        """
+        label = None if version is None else check_name(version, "version")
+        await (await self._control("update_weights")).update_weights(source, label)
+
+    async def sleep(self) -> None:
+        """Let the running requests end, then free the device's memory for a trainer.
+
+        Until `wake`, a request raises `EngineError`. `update_weights` still works.
+        """
+        await (await self._control("sleep")).set_asleep(True)
+
+    async def wake(self) -> None:
+        """Take requests again after `sleep`. On a bridge that is awake, this does nothing."""
+        await (await self._control("sleep")).set_asleep(False)
+
+    async def reset_cache(self) -> None:
+        """Let the running requests end, then empty the engine's prefix cache."""
+        await (await self._control("reset_cache")).reset_cache()
+
     def session(self, cache_salt: str | None = None, *, pin: bool = False) -> AsyncSession:
         """A new session.
 
@@ -345,6 +423,11 @@ class AsyncBridge:
         if self._lifecycle.runner is not None:
             check_session(self._lifecycle.runner, pin=pin)
         return AsyncSession(self._lifecycle, transcript, pin=pin)
+
+    async def _control(self, feature: Feature) -> EngineControl:
+        runner = await self._lifecycle.start()
+        require(runner.capabilities, feature)
+        return runner.control
 
     def _started(self) -> Runner:
         if self._lifecycle.runner is None:

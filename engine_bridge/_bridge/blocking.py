@@ -92,6 +92,11 @@ class Bridge(_AsyncAccess):
     check = _blocking(AsyncBridge.check)
     score = _blocking(AsyncBridge.score)
     embed = _blocking(AsyncBridge.embed)
+    loglikelihood = _blocking(AsyncBridge.loglikelihood)
+    update_weights = _blocking(AsyncBridge.update_weights)
+    sleep = _blocking(AsyncBridge.sleep)
+    wake = _blocking(AsyncBridge.wake)
+    reset_cache = _blocking(AsyncBridge.reset_cache)
 
     @property
     def preprocessor(self) -> InputPreprocessor:

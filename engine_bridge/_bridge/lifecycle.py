@@ -2,13 +2,15 @@
 
 import asyncio
 import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from promptwire.engine_bridge._bridge.options import Settings
 from promptwire.engine_bridge._engines import open_engine
 from promptwire.engine_bridge._engines.shared import EngineSetup
 from promptwire.engine_bridge._protocol import Engine
 from promptwire.engine_bridge._request import CallChecker, Runner
-from promptwire.inputs import EngineError, SamplingParams
+from promptwire.inputs import EngineError, SamplingParams, UnsupportedError
 from promptwire.inputs._system.concurrency import CLOSED
 from promptwire.preprocess import InputPreprocessor, pipeline_of
 from promptwire.preprocess._prepare import Pipeline
@@ -26,6 +28,7 @@ class Lifecycle:
         self._loading = threading.Lock()
         self._starting: asyncio.Task[Runner] | None = None
         self._closing: asyncio.Task[None] | None = None
+        self._waits: set[asyncio.Timeout] = set()
 
     def preprocessor(self) -> InputPreprocessor:
         """The preprocessor. The first call loads it, and blocks."""
@@ -56,6 +59,23 @@ class Lifecycle:
             raise EngineError(CLOSED)
         return starting.result()
 
+    @asynccontextmanager
+    async def until_closed(self) -> AsyncIterator[None]:
+        """Around a wait for the caller's own code, which closing the bridge must end."""
+        if self._closing is not None:
+            raise EngineError(CLOSED)
+        wait = asyncio.timeout(None)
+        try:
+            async with wait:
+                self._waits.add(wait)
+                yield
+        except TimeoutError:
+            if wait.expired():
+                raise EngineError(CLOSED) from None
+            raise
+        finally:
+            self._waits.discard(wait)
+
     async def aclose(self) -> None:
         if self._closing is None:
             self._closing = asyncio.create_task(self._close())
@@ -70,13 +90,21 @@ class Lifecycle:
             loaded_model=pipeline_of(preprocessor).loaded_model,
             dtype=settings.dtype,
             device=settings.device,
+            logprobs_mode=settings.logprobs_mode,
             options=settings.engine_options,
         )
         engine = await open_engine(settings.engine, setup)
-        self.runner = Runner(pipeline_of(preprocessor), engine, settings.timeout)
+        try:
+            pipeline = pipeline_of(preprocessor)
+            self.runner = Runner(pipeline, engine, settings.timeout, settings.logprobs_mode)
+        except UnsupportedError:
+            await engine.aclose()
+            raise
         return self.runner
 
     async def _close(self) -> None:
+        for wait in self._waits:
+            wait.reschedule(0)
         if self._starting is not None and not self._starting.done():
             self._starting.cancel()
             await asyncio.wait([self._starting])

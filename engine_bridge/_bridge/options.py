@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 from typing_extensions import TypedDict
 
 from promptwire.engine_bridge._engines import EngineChoice, check_engine
-from promptwire.engine_bridge._protocol import Engine
+from promptwire.engine_bridge._protocol import Engine, LogprobsMode
 from promptwire.inputs import DEFAULT_LIMITS, InputError, Limits, SamplingParams
-from promptwire.inputs._values import check_dtype, check_float, check_mapping, describe
+from promptwire.inputs._values import check_dtype, check_float, check_keys, check_mapping, describe
 from promptwire.preprocess import InputPreprocessor, IOProcessor
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ class BridgeOptions(PreprocessorOptions, total=False):
     engine_options: Mapping[str, Any] | None
     sampling_params: SamplingParams | None
     timeout: float | None
+    logprobs_mode: LogprobsMode
 
 
 class Settings:
@@ -60,6 +61,8 @@ class Settings:
         self.engine_options = dict(
             check_mapping(options.get("engine_options") or {}, "engine_options")
         )
+        self.logprobs_mode = options.get("logprobs_mode", "raw")
+        check_keys([self.logprobs_mode], ("raw", "processed"), noun="logprobs_mode")
         self.given = options.copy()
         if self.engine_options:
             self.given["engine_options"] = self.engine_options.copy()

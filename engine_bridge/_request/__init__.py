@@ -8,6 +8,8 @@ from promptwire.engine_bridge._request.call import (
     raises_when_awaited,
 )
 from promptwire.engine_bridge._request.capability_check import require
+from promptwire.engine_bridge._request.control import EngineControl
+from promptwire.engine_bridge._request.likelihood import check_continuations, loglikelihood
 from promptwire.engine_bridge._request.plan import Plan, new_id, params_for
 from promptwire.engine_bridge._request.result import join_deltas
 from promptwire.engine_bridge._request.runner import Runner
@@ -17,11 +19,14 @@ __all__ = [
     "Awaited",
     "Call",
     "CallChecker",
+    "EngineControl",
     "Plan",
     "PromptOrInputs",
     "Runner",
     "Stream",
+    "check_continuations",
     "join_deltas",
+    "loglikelihood",
     "new_id",
     "params_for",
     "raises_when_awaited",

@@ -1,8 +1,14 @@
 """Refuses, before anything is sent, what an engine does not declare."""
 
+import dataclasses
 from collections.abc import Iterator
 
-from promptwire.engine_bridge._protocol import BRIDGE_PARAMETERS, Capabilities, Feature
+from promptwire.engine_bridge._protocol import (
+    BRIDGE_PARAMETERS,
+    Capabilities,
+    Feature,
+    LogprobsMode,
+)
 from promptwire.inputs import (
     ProcessorInputs,
     SamplingParams,
@@ -26,12 +32,33 @@ _PHRASES: dict[Feature, str] = {
     "score": "score pairs",
     "embed": "embed ids",
     "pin": "pin a session",
+    "update_weights": "take new weights",
+    "sleep": "sleep",
+    "reset_cache": "reset its cache",
 }
 
 
 def require(capabilities: Capabilities, feature: Feature) -> None:
     if feature not in capabilities.features:
         raise _refusal(capabilities, feature, _PHRASES[feature])
+
+
+def check_logprobs_mode(capabilities: Capabilities, wanted: LogprobsMode) -> Capabilities:
+    """Refuse an engine that cannot give processed logprobs, if the caller asked for them.
+
+    Raw logprobs are the default, so an engine that lacks those only has its `logprobs` refused.
+    """
+    if capabilities.logprobs_mode == wanted:
+        return capabilities
+    if wanted == "processed":
+        advice = 'it gives raw ones, so leave logprobs_mode at "raw"'
+        raise _refusal(capabilities, "logprobs_mode", "give processed logprobs", advice)
+    reason = 'they would not be raw; open the bridge with logprobs_mode="processed"'
+    return dataclasses.replace(
+        capabilities,
+        parameters=capabilities.parameters - {"logprobs"},
+        refusals={"logprobs": reason, **capabilities.refusals},
+    )
 
 
 def _refusal(

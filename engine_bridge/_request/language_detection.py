@@ -16,7 +16,7 @@ class LanguageDetection:
     def __init__(self, pipeline: Pipeline, planner: Planner, plan: Plan) -> None:
         self._planner, self._plan = planner, plan
         self._start = ids_of(decoder_side(plan.inputs))
-        applies = "decoder" in plan.inputs and plan.requests and pipeline.may_take_media
+        applies = plan.requests and pipeline.may_take_media
         self.tags: Mapping[int, list[int]] = (
             pipeline.media.language_tags(self._start) or {} if applies else {}
         )
@@ -33,11 +33,15 @@ class LanguageDetection:
         tags = next((self.tags[token] for token in sampled if token in self.tags), None)
         if tags is None:
             raise EngineError("the engine named no language; give one in the decoder prompt")
-        return self._starting_from(self._start + tags, self._plan.params)
+        return self._starting_from(
+            self._start + tags, self._plan.params, self._plan.requests[0].streaming
+        )
 
-    def _starting_from(self, ids: list[int], params: SamplingParams) -> Plan:
+    def _starting_from(
+        self, ids: list[int], params: SamplingParams, streaming: bool = False
+    ) -> Plan:
         inputs = self._plan.inputs.copy()
         assert "decoder" in inputs
         inputs["decoder"] = inputs["decoder"].copy()
         inputs["decoder"]["prompt_token_ids"] = ids
-        return self._planner.plan(self._plan.prepared, inputs, params)
+        return self._planner.plan(self._plan.prepared, inputs, params, streaming=streaming)

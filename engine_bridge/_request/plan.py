@@ -4,11 +4,14 @@ import itertools
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from promptwire.engine_bridge._protocol import Capabilities, EngineRequest
 from promptwire.engine_bridge._request.call import Call
 from promptwire.engine_bridge._request.capability_check import check_support
+from promptwire.engine_bridge._request.text import SpecialStops
+from promptwire.engine_bridge._results import Output
 from promptwire.inputs import (
     ContextLengthError,
     InputError,
@@ -17,10 +20,13 @@ from promptwire.inputs import (
     UnsupportedError,
     decoder_side,
     ids_of,
+    unchecked_copy,
 )
 from promptwire.inputs._values import check_vocabulary
 from promptwire.preprocess._prepare import Pipeline, Prepared
 
+# Up to this many for each id, as OpenAI's API allows, do not count towards the limit.
+_FREE_TOP_LOGPROBS = 20
 _PROCESS = uuid.uuid4().hex[:12]
 _SERIAL = itertools.count()
 
@@ -41,6 +47,10 @@ class Plan:
     """As the caller gave them."""
     requests: tuple[EngineRequest, ...]
     """One for each of `n`; none if there is neither a reply to make nor room for a prefill."""
+    special_stops: SpecialStops
+    turn: int = 0
+    earlier: Output | None = None
+    """The start of the reply, where a session resumes one. `inputs` ends with its ids."""
     tools: Sequence[Mapping[str, Any]] | None = None
     """A chat's tools, which tell how to read the tool calls in its reply."""
 
@@ -49,6 +59,12 @@ def params_for(prepared: Prepared, call: Call) -> SamplingParams:
     """The call's parameters, with any that a data prompt's own data sets."""
     plugin = prepared.plugin
     return call.params if plugin is None else plugin.sampling_params(call.params)
+
+
+def _least_room(params: SamplingParams) -> int:
+    # With max_tokens=0 the engine still makes one token, to prefill, and the bridge drops it.
+    needs_engine = params.max_tokens != 0 or params.prompt_logprobs is not None
+    return max(int(needs_engine), params.min_tokens)
 
 
 class Planner:
@@ -64,12 +80,12 @@ class Planner:
         self.with_tensors = not capabilities.processes_media
         """Whether the engine needs the media's tensors."""
 
-    def plan_calls(self, calls: Sequence[Call]) -> list[Plan]:
+    def plan_calls(self, calls: Sequence[Call], streaming: bool) -> list[Plan]:
         """Preprocess and plan each call. If one is refused, no uuid stays bound to its item."""
         with self._pipeline.rollback_on_error():
-            return [self._plan_call(call) for call in calls]
+            return [self._plan_call(call, streaming) for call in calls]
 
-    def _plan_call(self, call: Call) -> Plan:
+    def _plan_call(self, call: Call, streaming: bool) -> Plan:
         self.check_generates()
         max_length = call.max_length
         if max_length is None and call.truncate:
@@ -81,7 +97,13 @@ class Planner:
             truncate=call.truncate,
             with_tensors=self.with_tensors,
         )
-        return self.plan(prepared, prepared.inputs, params_for(prepared, call), path=call.path)
+        return self.plan(
+            prepared,
+            prepared.inputs,
+            params_for(prepared, call),
+            path=call.path,
+            streaming=streaming,
+        )
 
     def check_generates(self) -> None:
         model = self._pipeline.model
@@ -94,7 +116,8 @@ class Planner:
         if self._pipeline.model.is_encoder_decoder:
             return self._pipeline.model.max_model_len
         reply = 1 if params.max_tokens is None else params.max_tokens
-        return self.context_limit - min(reply, max(1, (self.context_limit - used) // 2))
+        reply = min(reply, max(1, (self.context_limit - used) // 2))
+        return self.context_limit - max(reply, _least_room(params))
 
     def plan(
         self,
@@ -105,12 +128,16 @@ class Planner:
         path: str = "",
         session_id: str | None = None,
         pin: bool = False,
+        streaming: bool = False,
     ) -> Plan:
         self._check_against_model(params)
         check_support(self._capabilities, inputs, params)
-        max_tokens = self._max_reply_tokens(len(ids_of(decoder_side(inputs))), params, path)
+        length = len(ids_of(decoder_side(inputs)))
+        max_tokens = self._max_reply_tokens(length, params, path)
+        self._check_top_logprobs(params, length, max_tokens)
         stop_ids = self._stop_ids(params, is_chat=prepared.is_chat)
         bad_words_ids = self._bad_words_ids(params)
+        self._check_some_id_is_allowed(params, stop_ids, bad_words_ids)
         logprobs = params.logprobs
         if logprobs is None and session_id and "logprobs" in self._capabilities.parameters:
             logprobs = 0
@@ -118,12 +145,13 @@ class Planner:
             EngineRequest(
                 request_id=new_id(),
                 inputs=inputs,
-                params=params.replace(
+                params=unchecked_copy(
+                    params,
                     n=1,
                     max_tokens=max_tokens,
                     seed=None if params.seed is None else (params.seed + index) % 2**63,
                     stop=(),
-                    stop_token_ids=stop_ids,
+                    stop_token_ids=tuple(stop_ids),
                     logprobs=logprobs,
                 ),
                 max_tokens=max_tokens,
@@ -132,15 +160,35 @@ class Planner:
                 count=params.n,
                 session_id=session_id,
                 pin=pin,
+                streaming=streaming or bool(params.stop),
             )
             for index in range(params.n if max_tokens else 0)
         )
         tools = prepared.chat_prompt.get("tools") if prepared.chat_prompt else None
-        return Plan(prepared, inputs, params, requests, tools)
+        return Plan(
+            prepared,
+            inputs,
+            params,
+            requests,
+            SpecialStops(self._special_texts if params.stop else {}, params),
+            tools=tools,
+        )
+
+    @cached_property
+    def _special_texts(self) -> dict[int, str]:
+        """The spelling of each token that `skip_special_tokens` leaves out."""
+        tokenizer = self._pipeline.tokenizer
+        skipped = (token for token in tokenizer.special_ids if not tokenizer.decode([token]))
+        texts = {token: tokenizer.decode([token], skip_special_tokens=False) for token in skipped}
+        return {token: text for token, text in texts.items() if text}
 
     def _check_against_model(self, params: SamplingParams) -> None:
         size = self._pipeline.model.vocab_size
         check_vocabulary(params.stop_token_ids, "stop_token_ids", size)
+        if (allowed := params.allowed_token_ids) is not None:
+            check_vocabulary(allowed, "allowed_token_ids", size)
+            if params.structured_outputs:
+                raise InputError("allowed_token_ids cannot be combined with structured_outputs")
         for token in params.logit_bias:
             if token >= size:
                 raise InputError(
@@ -155,11 +203,28 @@ class Planner:
                 "the reply has to end once its form is complete"
             )
 
+    def _check_some_id_is_allowed(
+        self, params: SamplingParams, stop_ids: list[int], bad_words: Sequence[tuple[int, ...]]
+    ) -> None:
+        """An engine that has no id left samples from NaN, and some do not survive that."""
+        if params.allowed_token_ids is not None:
+            banned = {word[-1] for word in bad_words}.union(stop_ids if params.min_tokens else ())
+            if banned.issuperset(params.allowed_token_ids):
+                raise InputError("bad_words and min_tokens can ban every id of allowed_token_ids")
+
+    def _check_top_logprobs(self, params: SamplingParams, length: int, max_tokens: int) -> None:
+        """Each entry takes about 140 bytes, and a short request can ask for billions."""
+        sizes = (params.prompt_logprobs or 0, length), (params.logprobs or 0, max_tokens)
+        entries = params.n * sum(count * ids for count, ids in sizes if count > _FREE_TOP_LOGPROBS)
+        if entries > (limit := self._pipeline.limits.max_top_logprobs):
+            raise InputError(
+                f"logprobs and prompt_logprobs ask for up to {entries:,} entries, but "
+                f"limits.max_top_logprobs is {limit:,}; ask for fewer, or lower max_tokens or n"
+            )
+
     def _max_reply_tokens(self, length: int, params: SamplingParams, path: str) -> int:
         room = self.context_limit - length
-        # With max_tokens=0 the engine still makes one token, to prefill, and the bridge drops it.
-        needs_engine = params.max_tokens != 0 or params.prompt_logprobs is not None
-        needed = max(int(needs_engine), params.min_tokens)
+        needed = _least_room(params)
         if room < needed:
             reply = f", and the reply needs at least {needed} more" if needed else ""
             raise ContextLengthError(

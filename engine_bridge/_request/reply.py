@@ -1,13 +1,14 @@
 """Turns one sequence's engine outputs into deltas."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import TypedDict
 
 from promptwire.engine_bridge._protocol import EngineOutput, EngineRequest, FinishReason
-from promptwire.engine_bridge._request.stop_strings import StopStrings
+from promptwire.engine_bridge._request.plan import Plan
+from promptwire.engine_bridge._request.text import ReplyText
 from promptwire.engine_bridge._results import Delta
-from promptwire.inputs import EngineError, SamplingParams, decoder_side, ids_of
-from promptwire.preprocess._tokenize import Detokenizer, TextTokenizer
+from promptwire.inputs import EngineError, decoder_side, ids_of
+from promptwire.preprocess._tokenize import TextTokenizer
 
 
 class _PromptFields(TypedDict, total=False):
@@ -21,102 +22,133 @@ class _PromptFields(TypedDict, total=False):
 class ReplyReader:
     """Reads one sequence's outputs, and decides where its reply ends, alike on every engine.
 
-    It looks at one id at a time, which makes the result the same however an engine groups them.
+    A streamed request gets a delta for each id, however the engine groups them. Any other gets one
+    delta at its end, so that its ids are decoded in one call.
     """
 
-    def __init__(
-        self, request: EngineRequest, params: SamplingParams, tokenizer: TextTokenizer, turn: int
-    ) -> None:
-        self.finish_reason: FinishReason | None = None
+    def __init__(self, request: EngineRequest, plan: Plan, tokenizer: TextTokenizer) -> None:
+        self.request = request
         self.ended_by_stop_string = False
         """The engine does not know of stop strings, so it then has to be aborted."""
-        self._request = request
-        self._params = params
-        self._turn = turn
+        self._plan, self._params = plan, plan.params
+        self._stop_ids = frozenset(request.params.stop_token_ids)
+        self._wanted_logprobs = request.params.logprobs
         self._count = 0
-        self._unsent_fields: _PromptFields = {}
-        self._stops = StopStrings(params.stop, keep_stop=params.include_stop_str_in_output)
-        self._text = Detokenizer(
-            tokenizer,
-            ids_of(decoder_side(request.inputs)),
-            skip_special_tokens=params.skip_special_tokens,
-        )
+        self._prompt_fields: _PromptFields = {}
+        self._unread: list[EngineOutput] = []
+        self._versions: list[str | None] = []
+        prompt = ids_of(decoder_side(request.inputs))
+        self._text = ReplyText(tokenizer, prompt, plan.params, plan.special_stops)
+        if plan.earlier is not None:
+            self._text.stops.continue_after(plan.earlier.text)
 
-    def read(self, output: EngineOutput) -> Iterator[Delta]:
-        """The deltas in one output. Nothing follows the one that has a finish reason."""
-        self._check(output)
+    def read(self, output: EngineOutput, version: str | None) -> Sequence[Delta]:
+        """The deltas in one output. Nothing follows the one that has a finish reason.
+
+        `version` is that of the current weights, for an engine that does not report its own.
+        """
+        ids = output.token_ids
+        if self._wanted_logprobs is not None:
+            self._check_logprobs(output)
         if output.cached_tokens is not None:
-            self._unsent_fields["cached_tokens"] = output.cached_tokens
+            self._prompt_fields["cached_tokens"] = output.cached_tokens
         if output.prompt_logprobs is not None:
-            self._unsent_fields["prompt_logprobs"] = list(output.prompt_logprobs)
+            self._prompt_fields["prompt_logprobs"] = list(output.prompt_logprobs)
         if output.prompt_top_logprobs is not None:
-            self._unsent_fields["prompt_top_logprobs"] = list(output.prompt_top_logprobs)
+            self._prompt_fields["prompt_top_logprobs"] = list(output.prompt_top_logprobs)
+        self._versions += output.policy_versions or [version] * len(ids)
 
         if self._params.max_tokens == 0:
-            if output.token_ids or output.finish_reason:
-                yield self._delta(output, slice(0), "", "length")
-            return
-        for i in range(len(output.token_ids)):
-            is_last = i == len(output.token_ids) - 1
-            yield self._step(output, i, output.finish_reason if is_last else None)
-            if self.finish_reason:
-                return
-        if output.finish_reason:
-            text, stop = self._text_up_to_stop("", at_end=True)
-            yield self._delta(
-                output, slice(0), text, "stop" if stop else output.finish_reason, stop
+            return [self.finish("length")] if ids or output.finish_reason else ()
+        if self.request.streaming:
+            return self._read_each_id(output)
+        self._unread.append(output)
+        self._count += len(ids)
+        goes_on = self._count < self.request.max_tokens and self._stop_ids.isdisjoint(ids)
+        return () if goes_on and output.finish_reason is None else [self._read_all_ids()]
+
+    def finish(self, reason: FinishReason) -> Delta:
+        """A last delta that has no id, with the text that was held back."""
+        text, stop = self._text.add(None, may_stop=self._may_stop(), at_end=True)
+        return self._delta(text, [], [], [], "stop" if stop else reason, stop)
+
+    def _read_each_id(self, output: EngineOutput) -> list[Delta]:
+        deltas, ids = [], output.token_ids
+        logprobs, top_logprobs = output.logprobs or (), output.top_logprobs or ()
+        for i, token in enumerate(ids):
+            self._count += 1
+            finish = self._finish_reason(token, output.finish_reason if i == len(ids) - 1 else None)
+            shown = token if finish != "stop" or self._shows(token) else None
+            text, stop = self._text.add(shown, may_stop=self._may_stop(), at_end=bool(finish))
+            reason: str | int | None = stop
+            if stop is not None:
+                self.ended_by_stop_string, finish = finish is None, "stop"
+            elif finish and token in self._params.stop_token_ids:
+                reason = token
+            span = slice(i, i + 1)
+            deltas.append(
+                self._delta(text, [token], logprobs[span], top_logprobs[span], finish, reason)
             )
+            if finish:
+                return deltas
+        return [self.finish(output.finish_reason)] if output.finish_reason else deltas
 
-    def _check(self, output: EngineOutput) -> None:
-        asked = self._request.params.logprobs
-        for name, wanted in (("logprobs", asked is not None), ("top_logprobs", bool(asked))):
-            count = len(getattr(output, name) or ())
-            if wanted and count != len(output.token_ids):
+    def _read_all_ids(self) -> Delta:
+        outputs = self._unread
+        ids = [token for output in outputs for token in output.token_ids]
+        count = min(len(ids), self.request.max_tokens)
+        count = min([count, *(ids.index(token) + 1 for token in self._stop_ids.intersection(ids))])
+        finish = outputs[-1].finish_reason if count == len(ids) else None
+        self._count = count
+        del ids[count:]
+        if not ids:
+            return self.finish(finish or "length")
+        last, detokenizer = ids[-1], self._text.detokenizer
+        text = detokenizer.add_all(ids if self._shows(last) else ids[:-1]) + detokenizer.flush()
+        logprobs, top_logprobs = [], []
+        if self._wanted_logprobs is not None:
+            logprobs = [value for output in outputs for value in output.logprobs or ()]
+            top_logprobs = [value for output in outputs for value in output.top_logprobs or ()]
+        reason = last if last in self._params.stop_token_ids else None
+        finish = self._finish_reason(last, finish)
+        return self._delta(text, ids, logprobs[:count], top_logprobs[:count], finish, reason)
+
+    def _finish_reason(self, token: int, engines: FinishReason | None) -> FinishReason | None:
+        if token in self._stop_ids:
+            return "stop"
+        return engines or ("length" if self._count >= self.request.max_tokens else None)
+
+    def _shows(self, token: int) -> bool:
+        return token not in self._stop_ids or self._params.include_stop_str_in_output
+
+    def _may_stop(self) -> bool:
+        return self._count > self._params.min_tokens
+
+    def _check_logprobs(self, output: EngineOutput) -> None:
+        for name in ("logprobs", "top_logprobs") if self._wanted_logprobs else ("logprobs",):
+            if (count := len(getattr(output, name) or ())) != len(output.token_ids):
                 raise EngineError(f"the engine gave {count} {name} for {len(output.token_ids)} ids")
-
-    def _step(self, output: EngineOutput, i: int, finish: FinishReason | None) -> Delta:
-        token = output.token_ids[i]
-        self._count += 1
-        is_end_token = token in self._request.params.stop_token_ids
-        if is_end_token:
-            finish = "stop"
-        elif self._count >= self._request.max_tokens:
-            finish = finish or "length"
-        shown = not is_end_token or self._params.include_stop_str_in_output
-        text, stop = self._text_up_to_stop(
-            self._text.add(token) if shown else "", at_end=bool(finish)
-        )
-        if stop is not None:
-            self.ended_by_stop_string = finish is None
-            return self._delta(output, slice(i, i + 1), text, "stop", stop)
-        stop_id = token if token in self._params.stop_token_ids else None
-        return self._delta(output, slice(i, i + 1), text, finish, stop_id)
-
-    def _text_up_to_stop(self, new: str, *, at_end: bool) -> tuple[str, str | None]:
-        if at_end:
-            new += self._text.flush()
-        text, stop = self._stops.add(new, may_stop=self._count > self._params.min_tokens)
-        return text + self._stops.flush() if at_end else text, stop
 
     def _delta(
         self,
-        output: EngineOutput,
-        span: slice,
         text: str,
+        ids: list[int],
+        logprobs: Sequence[float],
+        top_logprobs: Sequence[dict[int, float]],
         finish: FinishReason | None,
-        stop_reason: str | int | None = None,
+        stop_reason: str | int | None,
     ) -> Delta:
-        self.finish_reason = finish
-        fields, self._unsent_fields = self._unsent_fields, {}
-        asked = self._request.params.logprobs
+        prompt_fields, self._prompt_fields = self._prompt_fields, {}
+        versions = self._versions[self._count - len(ids) : self._count]
         return Delta(
             text=text,
-            token_ids=list(output.token_ids[span]),
-            turn=self._turn,
-            index=self._request.index,
-            logprobs=None if asked is None else list((output.logprobs or ())[span]),
-            top_logprobs=list((output.top_logprobs or ())[span]) if asked else None,
+            token_ids=ids,
+            turn=self._plan.turn,
+            index=self.request.index,
+            logprobs=None if self._wanted_logprobs is None else list(logprobs),
+            top_logprobs=list(top_logprobs) if self._wanted_logprobs else None,
+            policy_versions=versions if any(versions) else None,
             finish_reason=finish,
             stop_reason=stop_reason,
-            **fields,
+            **prompt_fields,
         )

@@ -38,7 +38,13 @@ def join_deltas(deltas: Sequence[Delta]) -> Output:
     assert last.finish_reason is not None
     logprobs = [value for delta in deltas for value in delta.logprobs or ()]
     top_logprobs = [value for delta in deltas for value in delta.top_logprobs or ()]
+    versions = None
+    if any(delta.policy_versions for delta in deltas):
+        versions = [
+            version for d in deltas for version in d.policy_versions or [None] * len(d.token_ids)
+        ]
     return Output(
+        policy_versions=versions,
         text="".join(delta.text for delta in deltas),
         token_ids=[token for delta in deltas for token in delta.token_ids],
         finish_reason=last.finish_reason,

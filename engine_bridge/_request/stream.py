@@ -2,14 +2,16 @@
 
 import asyncio
 import dataclasses
-from collections.abc import AsyncGenerator, Callable
-from typing import Self
+from collections import deque
+from collections.abc import AsyncGenerator, Iterable
+from typing import Protocol, Self
 
-from promptwire.engine_bridge._protocol import Engine, EngineOutput, EngineRequest
+from promptwire.engine_bridge._protocol import Engine, EngineOutput
 from promptwire.engine_bridge._request.plan import Plan
 from promptwire.engine_bridge._request.reply import ReplyReader
 from promptwire.engine_bridge._results import Delta
 from promptwire.inputs import EngineError, PromptwireError
+from promptwire.inputs._system.concurrency import cancel_and_wait
 from promptwire.preprocess._tokenize import TextTokenizer
 
 
@@ -28,6 +30,16 @@ def timeout_error(timeout: float) -> EngineError:
     return EngineError(f"the request took longer than the timeout of {timeout:g} s")
 
 
+class StreamOwner(Protocol):
+    """What a stream needs of the bridge that runs it."""
+
+    engine: Engine
+    timeout: float | None
+    version: str | None
+    streams: "set[Stream]"
+    """The streams that the engine is working on. Each adds and removes itself."""
+
+
 class Stream:
     """The deltas of one prompt, as they come. Leaving its `async with` aborts what is left.
 
@@ -35,62 +47,73 @@ class Stream:
     aborts a request at once however slow the reader is, and anyone may abort at any time.
     """
 
-    def __init__(
-        self,
-        engine: Engine,
-        tokenizer: TextTokenizer,
-        plan: Plan,
-        *,
-        turn: int,
-        timeout: float | None,
-        on_idle: Callable[["Stream"], None],
-    ) -> None:
+    def __init__(self, owner: StreamOwner, tokenizer: TextTokenizer, plan: Plan) -> None:
         self.plan = plan
         self.is_awaited = False
         """A reader is waiting for the next delta right now."""
-        self._engine = engine
-        self._on_idle = on_idle
-        self._queue: asyncio.Queue[Delta | Exception] = asyncio.Queue()
-        self._unread = plan.params.n
-        self._aborted = False
-        self._tasks = {
-            asyncio.create_task(
-                self._run(request, ReplyReader(request, plan.params, tokenizer, turn))
-            )
-            for request in plan.requests
-        }
+        self._owner = owner
+        self._ready: deque[Delta | Exception] = deque()
+        self._has_news = asyncio.Event()
+        self._unfinished = plan.params.n
+        self._timer: asyncio.TimerHandle | None = None
+        self._time_left = owner.timeout
+        self._stopping: asyncio.Task[None] | None = None
+        self._is_aborted = False
+        readers = [ReplyReader(request, plan, tokenizer) for request in plan.requests]
+        self._tasks = {asyncio.create_task(self._run(reader)) for reader in readers}
         for task in self._tasks:
             task.add_done_callback(self._on_task_done)
-        self._timer: asyncio.TimerHandle | None = None
-        if not plan.requests:
-            for index in range(plan.params.n):
-                self._queue.put_nowait(_empty_delta(plan, turn, index))
-        elif timeout is not None:
-            self._timer = asyncio.get_running_loop().call_later(
-                timeout, self.abort, timeout_error(timeout)
-            )
+        if readers:
+            owner.streams.add(self)
+            self.start_timer()
+        else:
+            self._deliver(_empty_delta(plan, index) for index in range(plan.params.n))
+
+    def start_timer(self) -> None:
+        if self._tasks and self._time_left is not None and self._owner.timeout is not None:
+            error = timeout_error(self._owner.timeout)
+            self._timer = asyncio.get_running_loop().call_later(self._time_left, self.abort, error)
+
+    def stop_timer(self) -> None:
+        """The time until `start_timer` does not count towards the timeout."""
+        if self._timer is not None:
+            self._time_left = self._timer.when() - asyncio.get_running_loop().time()
+            self._timer.cancel()
+            self._timer = None
 
     def abort(self, error: Exception) -> None:
         """Stop every request. The reader gets `error` after the deltas that have already come."""
-        if not self._aborted:
-            self._aborted = True
-            self._queue.put_nowait(error)
-            for task in self._tasks - {asyncio.current_task()}:
-                task.cancel()
+        if not self._is_aborted:
+            self._is_aborted = True
+            self._deliver([error])
+            if others := self._tasks - {asyncio.current_task()}:
+                self._stopping = cancel_and_wait(others)
+                self._stopping.add_done_callback(lambda _: self._owner.streams.discard(self))
+
+    def end_with(self, last: Delta | Exception) -> None:
+        """Stop every request, and give the reader this in place of what it has not read."""
+        self.abort(EngineError("the stream is closed"))
+        self._ready.clear()
+        self._deliver([last])
 
     async def read_all(self) -> list[Delta]:
         async with self:
             return [delta async for delta in self]
 
     async def wait_idle(self) -> None:
-        """Wait until the engine has released every request. Cancelling this does not abort them."""
-        if self._tasks:
-            await asyncio.wait(self._tasks)
+        """Wait until the engine has released every request. Cancelling this aborts nothing."""
+        while self._tasks and self._stopping is None:
+            # The timeout is for an abort that the engine never answers.
+            await asyncio.wait(self._tasks, timeout=1)
+        if self._stopping is not None:
+            await asyncio.wait([self._stopping])
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
+        if not self._unfinished and not self._is_aborted:
+            return
         self.abort(EngineError("the stream is closed"))
         await self.wait_idle()
 
@@ -98,52 +121,64 @@ class Stream:
         return self
 
     async def __anext__(self) -> Delta:
-        if not self._unread:
+        if not self._unfinished:
             raise StopAsyncIteration
-        self.is_awaited = True
-        try:
-            item = await self._queue.get()
-        finally:
-            self.is_awaited = False
+        while not self._ready:
+            self._has_news.clear()
+            self.is_awaited = True
+            try:
+                await self._has_news.wait()
+            finally:
+                self.is_awaited = False
+        item = self._ready.popleft()
         if isinstance(item, Exception):
             raise item
-        self._unread -= item.finish_reason is not None
+        self._unfinished -= item.finish_reason is not None
         return item
+
+    def _deliver(self, items: Iterable[Delta | Exception]) -> None:
+        self._ready.extend(items)
+        self._has_news.set()
 
     def _on_task_done(self, task: "asyncio.Task[None]") -> None:
         self._tasks.discard(task)
         if task.cancelled():
             self.abort(EngineError("the request was cancelled"))
         if not self._tasks:
-            if self._timer is not None:
-                self._timer.cancel()
-            self._on_idle(self)
+            self.stop_timer()
+            self._owner.streams.discard(self)
 
-    async def _run(self, request: EngineRequest, reply: ReplyReader) -> None:
+    async def _run(self, reader: ReplyReader) -> None:
         try:
-            outputs = self._engine.generate(request)
+            outputs = self._owner.engine.generate(reader.request)
             try:
-                last = await self._forward(outputs, reply)
+                last = await self._forward(outputs, reader)
             finally:
                 await asyncio.shield(outputs.aclose())
             # Sent only now, so that the engine has released the request when the reader gets it.
-            self._queue.put_nowait(last)
+            if not self._is_aborted:
+                self._deliver([last])
         except Exception as error:
-            self.abort(engine_error(error, self._engine))
+            self.abort(engine_error(error, self._owner.engine))
 
     async def _forward(
-        self, outputs: AsyncGenerator[EngineOutput, None], reply: ReplyReader
+        self, outputs: AsyncGenerator[EngineOutput, None], reader: ReplyReader
     ) -> Delta:
-        """Queue every delta but the last, and return that."""
+        """Deliver every delta but the last, and return that."""
+        owner = self._owner
         async for output in outputs:
-            for delta in reply.read(output):
-                if delta.finish_reason is None:
-                    self._queue.put_nowait(delta)
-                elif reply.ended_by_stop_string:
-                    return delta
-                else:
-                    return await _read_to_end(outputs, delta)
-        raise EngineError(f"the {self._engine.capabilities.name} engine's reply ended unfinished")
+            if self._is_aborted:  # A library below the engine has swallowed the cancellation.
+                break
+            if not (deltas := reader.read(output, owner.version)):
+                continue
+            if deltas[-1].finish_reason is None:
+                self._deliver(deltas)
+                continue
+            self._deliver(deltas[:-1])
+            if reader.ended_by_stop_string:
+                return deltas[-1]
+            return await _read_to_end(outputs, deltas[-1])
+        raise EngineError(f"the {owner.engine.capabilities.name} engine's reply ended unfinished")
 
 
 async def _read_to_end(outputs: AsyncGenerator[EngineOutput, None], last: Delta) -> Delta:
@@ -156,11 +191,11 @@ async def _read_to_end(outputs: AsyncGenerator[EngineOutput, None], last: Delta)
     return last
 
 
-def _empty_delta(plan: Plan, turn: int, index: int) -> Delta:
+def _empty_delta(plan: Plan, index: int) -> Delta:
     return Delta(
         text="",
         token_ids=[],
-        turn=turn,
+        turn=plan.turn,
         index=index,
         logprobs=None if plan.params.logprobs is None else [],
         top_logprobs=[] if plan.params.logprobs else None,

@@ -3,7 +3,8 @@
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from typing import Self, TypeAlias, TypeGuard
 
-from promptwire.engine_bridge._request import Call, CallChecker
+from promptwire.engine_bridge._request import Call
+from promptwire.engine_bridge._session.record import SessionHost
 from promptwire.inputs import InputError, StreamingInput
 from promptwire.inputs._system import is_array, is_tensor
 from promptwire.inputs._values import describe
@@ -38,13 +39,13 @@ class TurnCalls:
 
     def __init__(
         self,
-        checker: CallChecker,
+        host: SessionHost,
         source: object,
         params: object,
         max_length: int | None,
         truncate: Side | None,
     ) -> None:
-        self._checker, self._arguments = checker, (params, max_length, truncate)
+        self._host, self._arguments = host, (params, max_length, truncate)
         self._copied: Iterator[Call | InputError] = iter(())
         self._chunks: AsyncIterator[object] | Iterator[object] = iter(())
         self._count = 0
@@ -74,7 +75,8 @@ class TurnCalls:
 
     async def _pull(self) -> object:
         if isinstance(self._chunks, AsyncIterator):
-            return await anext(self._chunks)
+            async with self._host.until_closed():
+                return await anext(self._chunks)
         for chunk in self._chunks:
             return chunk
         raise StopAsyncIteration
@@ -84,6 +86,6 @@ class TurnCalls:
         self._count += 1
         try:
             prompt = chunk if self._is_one_prompt else check_chunk(chunk, self._count - 1)
-            return self._checker.check(prompt, *self._arguments)
+            return self._host.checker.check(prompt, *self._arguments)
         except InputError as error:
             return error

@@ -1,6 +1,7 @@
 """What can be read from a session. The async and the blocking class share it."""
 
 import os
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -20,6 +21,8 @@ class SessionHost(Protocol):
     async def start(self) -> Runner: ...
 
     def pipeline(self) -> Pipeline: ...
+
+    def until_closed(self) -> AbstractAsyncContextManager[None]: ...
 
 
 @dataclass

@@ -93,7 +93,7 @@ class AsyncSession(SessionRecord):
 
         The arguments and errors are those of `complete`.
         """
-        calls = TurnCalls(self._state.host.checker, prompt, params, max_length, truncate)
+        calls = TurnCalls(self._state.host, prompt, params, max_length, truncate)
         return self._generate(calls, then_close=False)
 
     def fork(self) -> "AsyncSession":
@@ -151,7 +151,9 @@ class AsyncSession(SessionRecord):
             )
             turn.check_alive()
             self._release_when_collected(runner)
-            async with await runner.stream(plan, len(before.turns)) as stream:
+            async with await runner.stream(
+                dataclasses.replace(plan, turn=len(before.turns))
+            ) as stream:
                 turn.begin(runner, context, stream)
                 yield turn
         finally:

@@ -35,7 +35,9 @@ def plan_turn(
             raise InputError(f"n is {params.n}, but a turn has one reply; use session.fork()")
         if prepared.is_chat and (params.max_tokens == 0) != (call.params.max_tokens == 0):
             raise InputError("in a session, max_tokens=0 goes in the turn's SamplingParams alone")
-        plan = planner.plan(prepared, context.inputs, params, session_id=session_id, pin=pin)
+        plan = planner.plan(
+            prepared, context.inputs, params, session_id=session_id, pin=pin, streaming=True
+        )
     if context.chat is not None:
         plan = dataclasses.replace(plan, tools=context.chat.tools)
     return plan, context

@@ -228,6 +228,9 @@ def _params() -> _Schema:
             "stop_token_ids": _nullable(_ref("token_ids")),
             "logit_bias": _nullable(biases),
             "bad_words": _nullable(names),
+            "allowed_token_ids": _nullable(
+                {"type": "array", "items": {"type": "integer", "minimum": 0}, "minItems": 1}
+            ),
             "structured_outputs": _nullable(
                 _object({name: _nullable(form) for name, form in forms.items()})
             ),

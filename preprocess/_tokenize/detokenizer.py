@@ -6,6 +6,7 @@ from promptwire.inputs import EMBEDDING_ID
 from promptwire.preprocess._tokenize.tokenizer import TextTokenizer
 
 _REPLACEMENT = "\ufffd"
+_CHARACTER_IDS = 4  # The most ids that one character can span.
 _TAIL_SIZES = range(4, 17)
 
 
@@ -23,26 +24,38 @@ class Detokenizer:
         self._skip = skip_special_tokens
         self._pending: list[int] = []  # Ids whose text ends in an incomplete character.
         self._sent = 0  # How many characters of their text were already returned.
+        self._pending_length = 0
         self._before, self._whole_before = self._prompt_context(self._tail(prompt))
         self._text_before = self._decode(self._before)
 
     def add(self, token: int) -> str:
         """Add an id, and return the characters that it completes."""
+        may_be_skipped = token in self._tokenizer.special_ids or token >= self._tokenizer.size
+        if may_be_skipped and not self._decode([token]):
+            return ""
         self._pending.append(token)
         text = self._pending_text()
-        whole = text.rstrip(_REPLACEMENT)
-        new = whole[self._sent :]
-        if whole != text or not text:
-            self._sent += len(new)
+        # A byte-fallback decoder gives U+FFFD for each byte until a character is complete. So if
+        # the text has shrunk, a U+FFFD at its end is that very character.
+        has_shrunk, self._pending_length = len(text) < self._pending_length, len(text)
+        if has_shrunk or (text and text[-1] != _REPLACEMENT):
+            new = text[self._sent :]
+            self._move_past_pending(is_whole=has_shrunk and text.endswith(_REPLACEMENT))
             return new
-        alone = self._decode(self._pending)
-        if not alone or alone.startswith(_REPLACEMENT):
-            self._before += self._pending
-            alone = self._decode(self._before)
-        else:
-            self._before = self._pending
-        self._text_before = self._whole_before = alone
-        self._pending, self._sent = [], 0
+        sent, self._sent = self._sent, max(self._sent, len(text.rstrip(_REPLACEMENT)))
+        end = self._sent
+        if len(self._pending) > 2 * _CHARACTER_IDS:
+            end = max(end, self._shorten_pending(text))
+        return text[sent:end]
+
+    def add_all(self, ids: list[int]) -> str:
+        """What `add` would give for each id, mostly in one call to the tokenizer."""
+        text = self._decode(self._before + ids)
+        if self._pending or _REPLACEMENT in text or not text.startswith(self._text_before):
+            return "".join(map(self.add, ids))
+        new = text[len(self._text_before) :]
+        self._before += ids
+        self._text_before = self._whole_before = text
         return new
 
     def flush(self) -> str:
@@ -51,6 +64,34 @@ class Detokenizer:
 
     def _decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=self._skip)
+
+    def _move_past_pending(self, *, is_whole: bool) -> None:
+        """Make the pending ids the context of the next one."""
+        before, text = self._pending, self._decode(self._pending)
+        if not is_whole and (not text or text[0] == _REPLACEMENT):
+            before = self._before + before
+            if len(before) > 2 * _TAIL_SIZES[-1]:
+                before, _ = self._prompt_context(before[-_TAIL_SIZES[-1] :])
+            text = self._decode(before)
+        self._before, self._text_before, self._whole_before = before, text, text
+        self._pending, self._sent, self._pending_length = [], 0, 0
+
+    def _shorten_pending(self, text: str) -> int:
+        """Keep only the ids that a later one could change, so that each step stays short.
+
+        Returns the length of the text of the others.
+        """
+        alone = self._decode(self._pending)
+        for count in range(_CHARACTER_IDS, 2 * _CHARACTER_IDS):
+            head, tail = self._pending[:-count], self._pending[-count:]
+            head_text, tail_text = self._decode(head), self._decode(tail)
+            if head_text + tail_text == alone:
+                self._before, self._text_before, self._whole_before = head, head_text, head_text
+                self._pending, self._pending_length = tail, len(tail_text)
+                length = len(text) - len(tail_text)
+                self._sent = max(0, self._sent - length)
+                return length
+        return 0
 
     def _pending_text(self) -> str:
         text = self._decode(self._before + self._pending)

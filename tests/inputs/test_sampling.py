@@ -27,7 +27,6 @@ def test_the_defaults_are_neutral():
         ({"temprature": 1}, "unknown sampling parameter 'temprature'; did you mean 'temperature'?"),
         ({"temperature": -1}, "temperature is -1.0, but must be at least 0 and finite"),
         ({"extra_args": {1: 2}}, "a key of extra_args must be a string"),
-        ({"structured_outputs": {"json": '{"a": 1, "a": 2}'}}, "the key 'a' appears twice"),
         ({"n": 0}, "n is 0, but must be at least 1"),
         ({"max_tokens": -1}, "max_tokens is -1"),
         ({"max_tokens": True}, "max_tokens must be an integer"),

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from promptwire.engine_bridge._protocol import LogprobsMode
+
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
@@ -22,6 +24,8 @@ class EngineSetup:
     """`auto`, `float32`, `float16` or `bfloat16`."""
     device: str | None = None
     """A torch device's name, or `None` to let the engine choose."""
+    logprobs_mode: LogprobsMode = "raw"
+    """The mode that the caller wants. The engine's `Capabilities` say which it gives."""
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """The caller's `engine_options`. Each is applied, or refused by name. They may hold keys."""
     urls: tuple[str, ...] = field(default=(), repr=False)

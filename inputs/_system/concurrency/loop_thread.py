@@ -1,17 +1,47 @@
 """An event loop on a thread of its own, for blocking callers, also inside a notebook's loop."""
 
 import asyncio
-import concurrent.futures
+import queue
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
 from contextlib import suppress
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from promptwire.inputs._errors import EngineError, UnsupportedError
 
 CLOSED = "the bridge is closed"
 
 _T = TypeVar("_T")
+_UNWIND_SECONDS = 10
+
+
+class _Job(Generic[_T]):
+    """A coroutine that another thread waits for.
+
+    Ctrl-C can interrupt the waiter at any line. A `concurrent.futures.Future` could then be left
+    locked, which a `SimpleQueue` cannot.
+    """
+
+    def __init__(self, coroutine: Coroutine[object, None, _T]) -> None:
+        self.ended: queue.SimpleQueue[asyncio.Task[_T] | None] = queue.SimpleQueue()
+        self.is_over = False
+        self._coroutine = coroutine
+        self._task: asyncio.Task[_T] | None = None
+
+    def start(self) -> None:
+        self._task = asyncio.create_task(self._coroutine)
+        self._task.add_done_callback(self._end)
+
+    def cancel(self) -> None:
+        if self._task is None:
+            self._coroutine.close()
+            self._end(None)
+        else:
+            self._task.cancel()
+
+    def _end(self, task: asyncio.Task[_T] | None) -> None:
+        self.is_over = True
+        self.ended.put(task)
 
 
 class LoopThread:
@@ -28,21 +58,27 @@ class LoopThread:
         self._thread.start()
 
     def run(self, coroutine: Coroutine[object, None, _T]) -> _T:
-        """Wait for a coroutine. Ctrl-C cancels it."""
+        """Wait for a coroutine. Ctrl-C cancels it, and waits until it has unwound."""
         if threading.current_thread() is self._thread:
             coroutine.close()
             raise UnsupportedError(
                 "a blocking Bridge cannot be called from its own loop; "
                 "drive it with a plain generator, or use AsyncBridge"
             )
-        future = self._submit(coroutine)
+        job = _Job(coroutine)
         try:
-            return future.result()
-        except concurrent.futures.CancelledError:
-            raise EngineError(CLOSED) from None
-        finally:
-            with suppress(RuntimeError):  # The loop has just closed.
-                future.cancel()
+            self._submit(job)
+            task = job.ended.get()
+        except BaseException:
+            # Ctrl-C can come before the job has reached the loop, and `cancel` allows for that.
+            with suppress(RuntimeError, queue.Empty):  # The loop has closed, or the job hangs.
+                if not job.is_over:
+                    self._loop.call_soon_threadsafe(job.cancel)
+                    job.ended.get(timeout=_UNWIND_SECONDS)
+            raise
+        if task is None or task.cancelled():
+            raise EngineError(CLOSED)
+        return task.result()
 
     def iterate(self, items: AsyncGenerator[_T, None]) -> Generator[_T, None, None]:
         """Read an async generator. Closing the plain one closes it."""
@@ -84,16 +120,16 @@ class LoopThread:
     def _run_or_leave(self, coroutine: Coroutine[object, None, None]) -> None:
         # The garbage collector may ask for a clean-up on the loop's own thread, which cannot wait.
         if threading.current_thread() is self._thread:
-            self._submit(coroutine)
+            self._submit(_Job(coroutine))
         else:
             self.run(coroutine)
 
-    def _submit(self, coroutine: Coroutine[object, None, _T]) -> "concurrent.futures.Future[_T]":
+    def _submit(self, job: _Job[_T]) -> None:
         with self._lock:
             if self._closed or not self._thread.is_alive():
-                coroutine.close()
+                job.cancel()
                 raise EngineError(CLOSED)
-            return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+            self._loop.call_soon_threadsafe(job.start)
 
     def _serve(self) -> None:
         # On leaving, the runner cancels what still runs, so that no caller waits for ever.

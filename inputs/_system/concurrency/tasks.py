@@ -5,6 +5,7 @@ from collections.abc import Collection, Coroutine, Iterable
 from typing import TypeVar
 
 _T = TypeVar("_T")
+_SECONDS_BETWEEN_CANCELS = (1, 2, 2)
 
 
 async def all_or_none(coroutines: Iterable[Coroutine[object, None, _T]]) -> list[_T]:
@@ -18,6 +19,27 @@ async def all_or_none(coroutines: Iterable[Coroutine[object, None, _T]]) -> list
 
 async def cancel_all(tasks: Collection[asyncio.Task[_T]]) -> None:
     """Cancel the tasks, and wait until they have unwound."""
+    await asyncio.wait([cancel_and_wait(tasks)])
+
+
+def cancel_and_wait(tasks: Collection[asyncio.Task[_T]]) -> asyncio.Task[None]:
+    """Cancel the tasks now. The task that is returned ends when they have, or after a few seconds.
+
+    A library may swallow a cancellation, as anyio does while it connects. So a task that goes on
+    is cancelled again, and in the end it is left behind, so that its caller can return.
+    """
+    tasks = list(tasks)
     for task in tasks:
         task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
+        # Reading the outcome keeps asyncio from logging it as never retrieved.
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+    async def wait() -> None:
+        for seconds in _SECONDS_BETWEEN_CANCELS if tasks else ():
+            _, pending = await asyncio.wait(tasks, timeout=seconds)
+            if not pending:
+                return
+            for task in pending:
+                task.cancel()
+
+    return asyncio.create_task(wait())

@@ -17,6 +17,7 @@ from promptwire.engine_bridge import (
     EngineSetup,
     Feature,
     FinishReason,
+    Weights,
 )
 from promptwire.inputs import (
     EMBEDDING_ID,
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 
 _CAPABILITIES = Capabilities(
     name="scripted",
-    features=frozenset(get_args(Feature)) - {"score", "embed", "cached_tokens"},
+    features=frozenset(get_args(Feature)) - {"score", "embed", "cached_tokens", "loglikelihood"},
     parameters=frozenset(field.name for field in fields(SamplingParams)),
     processes_media=True,
 )
@@ -69,7 +70,8 @@ class ScriptedEngine:
     Only the engine is replaced: checks, detokenization, stop strings and sessions are the real
     ones. Each request gets the next reply, followed by the end token. A reply stops at `max_tokens`
     and at stop ids, and repeats under `ignore_eos`. All other sampling parameters are accepted and
-    only recorded.
+    only recorded, as are new weights, sleeping and resetting the cache. It takes either
+    `logprobs_mode`, unless `capabilities` is given.
 
     Args:
         replies: An iterable of texts, lists of ids, exceptions to raise and `ScriptedReply`
@@ -100,6 +102,10 @@ class ScriptedEngine:
         """The requests that the caller abandoned before they finished."""
         self.released: list[str] = []
         """The ids of the sessions that have ended."""
+        self.updates: list[tuple[str, dict[str, tuple[int, ...]]]] = []
+        """The version of each update of the weights, and its tensors' shapes by name."""
+        self.asleep = False
+        self.cache_resets = 0
         self.closed = False
         if isinstance(replies, str):
             replies = itertools.repeat(replies)
@@ -169,6 +175,25 @@ class ScriptedEngine:
         """
         self.released.append(session_id)
 
+    async def check_weights(self, weights: Weights) -> None:
+        """Accept any names and shapes."""
+
+    async def load_weights(self, weights: Weights, version: str) -> None:
+        """Record the update in `updates`."""
+        self.updates.append((version, dict(weights.shapes)))
+
+    async def sleep(self) -> None:
+        """Set `asleep`."""
+        self.asleep = True
+
+    async def wake(self) -> None:
+        """Clear `asleep`."""
+        self.asleep = False
+
+    async def reset_cache(self) -> None:
+        """Count the call in `cache_resets`."""
+        self.cache_resets += 1
+
     async def aclose(self) -> None:
         """Set `closed`, and fail every open and later request."""
         self.closed = True
@@ -182,6 +207,8 @@ class ScriptedEngine:
         """
         self._tokenizer = pipeline_of(setup.preprocessor).tokenizer
         self._end_ids = setup.preprocessor.model.eos_token_ids
+        if self.capabilities is _CAPABILITIES:
+            self.capabilities = replace(_CAPABILITIES, logprobs_mode=setup.logprobs_mode)
 
     def _reply_to(self, request: EngineRequest) -> ScriptedReply:
         if callable(self._replies):

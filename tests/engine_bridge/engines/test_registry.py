@@ -81,7 +81,7 @@ def test_the_default_parameters_are_those_of_the_first_release():
 
 
 def test_a_parameter_that_is_added_later_is_refused_until_an_engine_declares_it(pre, monkeypatch):
-    monkeypatch.setitem(sys.modules[SamplingParams.__module__]._DEFAULTS, "top_a", 0)
+    monkeypatch.setitem(vars(sys.modules[SamplingParams.__module__].DEFAULT_PARAMS), "top_a", 0)
     params = SamplingParams()
     vars(params)["top_a"] = 0.5
     old = Capabilities(name="old")

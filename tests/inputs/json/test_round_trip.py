@@ -85,6 +85,7 @@ EVERY_PARAMETER = SamplingParams(
     skip_special_tokens=False,
     logit_bias={5: -100},
     bad_words=["no"],
+    allowed_token_ids=[4, 5],
     logprobs=0,
     prompt_logprobs=1,
     structured_outputs={"json": {"type": "object"}},
