@@ -7,6 +7,7 @@ from promptwire.preprocess._parsed import ParsedReply, ParseError
 from promptwire.preprocess._plugins import IOProcessor
 from promptwire.preprocess._preprocessor import InputPreprocessor
 from promptwire.preprocess._preprocessor import pipeline_of as pipeline_of
+from promptwire.preprocess._training import TrainingExample, collate
 
 if TYPE_CHECKING:
     from promptwire.preprocess._media import MediaCacheStats
@@ -18,6 +19,8 @@ __all__ = [
     "ModelInfo",
     "ParseError",
     "ParsedReply",
+    "TrainingExample",
+    "collate",
 ]
 
 if not TYPE_CHECKING:

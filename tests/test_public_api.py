@@ -9,6 +9,7 @@ import promptwire
 
 PUBLIC = {
     "promptwire": """
+        TrainingExample collate
         AsyncBridge AsyncSession Bridge Capabilities ChatPrompt ContextLengthError DataPrompt
         DecoderInputs DecoderOnlyInputs DecoderOnlyPrompt DecoderPrompt Delta EmbeddingEngine
         EmbedsInputs EmbedsPrompt EncoderDecoderInputs EncoderDecoderPrompt EncoderInputs
@@ -33,7 +34,7 @@ PUBLIC = {
         from_json json_schema to_json token_inputs validate_prompt
     """,
     "promptwire.preprocess": """
-        IOProcessor InputPreprocessor MediaCacheStats ModelInfo ParsedReply ParseError
+        IOProcessor InputPreprocessor MediaCacheStats ModelInfo ParsedReply ParseError TrainingExample collate
     """,
     "promptwire.engine_bridge": """
         AsyncBridge AsyncSession Bridge BridgeOptions Capabilities Delta EmbeddingEngine Engine

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
         ModelInfo,
         ParsedReply,
         ParseError,
+        TrainingExample,
+        collate,
     )
 else:
     # Only the types are imported up front, so that checking a prompt stays light.
@@ -105,8 +107,10 @@ __all__ = [
     "TextPrompt",
     "TokenInputs",
     "TokensPrompt",
+    "TrainingExample",
     "Turn",
     "UnsupportedError",
+    "collate",
     "embeds_inputs",
     "from_json",
     "json_schema",

@@ -1,0 +1,7 @@
+"""Training data: examples from chats and from sessions, and batches of them."""
+
+from promptwire.preprocess._training.collation import collate
+from promptwire.preprocess._training.example import TrainingExample
+from promptwire.preprocess._training.from_session import context_example
+
+__all__ = ["TrainingExample", "collate", "context_example"]
