@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from promptwire.engine_bridge._protocol import FinishReason
+from promptwire.preprocess import ParseError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,14 @@ class Delta:
     prompt_top_logprobs: list[dict[int, float] | None] | None = None
     policy_versions: list[str | None] | None = None
     """For each id, the version of the weights that sampled it; `None` before any update."""
+    content: str = ""
+    """For a chat, what is new of the message's content. The next two are the same for its
+    `reasoning_content` and `tool_calls`. What may be the start of a marker is held back."""
+    reasoning: str = ""
+    tool_calls: tuple[dict[str, Any], ...] = ()
+    """Each call comes whole, once it has closed."""
+    parse_errors: tuple[ParseError, ...] = ()
+    """On a chat's last delta, what could not be parsed."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +52,8 @@ class Output:
     top_logprobs: list[dict[int, float]] | None = None
     message: dict[str, Any] | None = None
     """For a chat, the assistant's message, with reasoning and tool calls where they are parsed."""
+    parse_errors: tuple[ParseError, ...] = ()
+    """The parts of a chat's reply that could not be parsed. They stay in the message's content."""
     policy_versions: list[str | None] | None = None
     """For each id, the version of the weights that sampled it; `None` before any update."""
 
@@ -90,3 +101,11 @@ class Result:
     @property
     def message(self) -> dict[str, Any] | None:
         return self.outputs[0].message
+
+    @property
+    def parse_errors(self) -> tuple[ParseError, ...]:
+        return self.outputs[0].parse_errors
+
+    @property
+    def policy_versions(self) -> list[str | None] | None:
+        return self.outputs[0].policy_versions

@@ -33,9 +33,7 @@ class LanguageDetection:
         tags = next((self.tags[token] for token in sampled if token in self.tags), None)
         if tags is None:
             raise EngineError("the engine named no language; give one in the decoder prompt")
-        return self._starting_from(
-            self._start + tags, self._plan.params, self._plan.requests[0].streaming
-        )
+        return self._starting_from(self._start + tags, self._plan.params, self._plan.is_streamed)
 
     def _starting_from(
         self, ids: list[int], params: SamplingParams, streaming: bool = False

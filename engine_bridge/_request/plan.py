@@ -2,16 +2,15 @@
 
 import itertools
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 from promptwire.engine_bridge._protocol import Capabilities, EngineRequest
 from promptwire.engine_bridge._request.call import Call
 from promptwire.engine_bridge._request.capability_check import check_support
 from promptwire.engine_bridge._request.text import SpecialStops
-from promptwire.engine_bridge._results import Output
 from promptwire.inputs import (
     ContextLengthError,
     InputError,
@@ -24,6 +23,9 @@ from promptwire.inputs import (
 )
 from promptwire.inputs._values import check_vocabulary
 from promptwire.preprocess._prepare import Pipeline, Prepared
+
+if TYPE_CHECKING:
+    from promptwire.preprocess._chat import ChatState, PromptReplyParser
 
 # Up to this many for each id, as OpenAI's API allows, do not count towards the limit.
 _FREE_TOP_LOGPROBS = 20
@@ -48,11 +50,13 @@ class Plan:
     requests: tuple[EngineRequest, ...]
     """One for each of `n`; none if there is neither a reply to make nor room for a prefill."""
     special_stops: SpecialStops
+    parser: "PromptReplyParser | None"
+    """For a chat that gets a reply."""
+    is_streamed: bool
+    """The caller reads the deltas, so a chat's deltas get their content, reasoning and calls."""
     turn: int = 0
-    earlier: Output | None = None
+    earlier_text: str = ""
     """The start of the reply, where a session resumes one. `inputs` ends with its ids."""
-    tools: Sequence[Mapping[str, Any]] | None = None
-    """A chat's tools, which tell how to read the tool calls in its reply."""
 
 
 def params_for(prepared: Prepared, call: Call) -> SamplingParams:
@@ -129,6 +133,7 @@ class Planner:
         session_id: str | None = None,
         pin: bool = False,
         streaming: bool = False,
+        chat_state: "ChatState | None" = None,
     ) -> Plan:
         self._check_against_model(params)
         check_support(self._capabilities, inputs, params)
@@ -160,19 +165,16 @@ class Planner:
                 count=params.n,
                 session_id=session_id,
                 pin=pin,
-                streaming=streaming or bool(params.stop),
+                streaming=streaming or bool(params.stop or session_id),
             )
             for index in range(params.n if max_tokens else 0)
         )
-        tools = prepared.chat_prompt.get("tools") if prepared.chat_prompt else None
-        return Plan(
-            prepared,
-            inputs,
-            params,
-            requests,
-            SpecialStops(self._special_texts if params.stop else {}, params),
-            tools=tools,
-        )
+        parser = None
+        if prepared.is_chat and params.max_tokens != 0:
+            prompt_ids = ids_of(decoder_side(inputs))
+            parser = self._pipeline.chat.reply_parser(prompt_ids, prepared.chat_prompt, chat_state)
+        special_stops = SpecialStops(self._special_texts if params.stop else {}, params)
+        return Plan(prepared, inputs, params, requests, special_stops, parser, streaming)
 
     @cached_property
     def _special_texts(self) -> dict[int, str]:

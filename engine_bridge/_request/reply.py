@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TypedDict
 
 from promptwire.engine_bridge._protocol import EngineOutput, EngineRequest, FinishReason
+from promptwire.engine_bridge._request.parts import PartFields, PartsReader
 from promptwire.engine_bridge._request.plan import Plan
 from promptwire.engine_bridge._request.text import ReplyText
 from promptwire.engine_bridge._results import Delta
@@ -39,8 +40,8 @@ class ReplyReader:
         self._versions: list[str | None] = []
         prompt = ids_of(decoder_side(request.inputs))
         self._text = ReplyText(tokenizer, prompt, plan.params, plan.special_stops)
-        if plan.earlier is not None:
-            self._text.stops.continue_after(plan.earlier.text)
+        self._text.stops.continue_after(plan.earlier_text)
+        self._parts = PartsReader(plan.parser) if plan.parser and plan.is_streamed else None
 
     def read(self, output: EngineOutput, version: str | None) -> Sequence[Delta]:
         """The deltas in one output. Nothing follows the one that has a finish reason.
@@ -140,7 +141,13 @@ class ReplyReader:
     ) -> Delta:
         prompt_fields, self._prompt_fields = self._prompt_fields, {}
         versions = self._versions[self._count - len(ids) : self._count]
+        parts: PartFields = {}
+        if self._parts is not None:
+            parts = self._parts.read(
+                ids, text, is_held=bool(self._text.stops.held), at_end=bool(finish)
+            )
         return Delta(
+            **parts,
             text=text,
             token_ids=ids,
             turn=self._plan.turn,

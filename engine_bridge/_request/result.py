@@ -6,13 +6,12 @@ from typing import TypeVar
 
 from promptwire.engine_bridge._request.plan import Plan
 from promptwire.engine_bridge._results import Delta, Output, Result
-from promptwire.inputs import decoder_side, ids_of, prompt_side
-from promptwire.preprocess._prepare import Pipeline
+from promptwire.inputs import ids_of, prompt_side
 
 _T = TypeVar("_T")
 
 
-def build_result(pipeline: Pipeline, plan: Plan, deltas: Sequence[Delta]) -> Result:
+def build_result(plan: Plan, deltas: Sequence[Delta]) -> Result:
     """Join the deltas, parse a chat's reply, and run a data prompt's plugin. This may block."""
     by_index: list[list[Delta]] = [[] for _ in range(plan.params.n)]
     for delta in deltas:
@@ -21,7 +20,7 @@ def build_result(pipeline: Pipeline, plan: Plan, deltas: Sequence[Delta]) -> Res
     result = Result(
         prompt_token_ids=list(ids_of(prompt_side(inputs))),
         decoder_prompt_token_ids=list(ids_of(inputs["decoder"])) if "decoder" in inputs else None,
-        outputs=[_with_message(pipeline, plan, join_deltas(own)) for own in by_index],
+        outputs=[_with_message(plan, join_deltas(own)) for own in by_index],
         cached_tokens=_first(delta.cached_tokens for delta in first) or 0,
         truncated_tokens=prompt_side(plan.prepared.inputs).get("truncated_tokens", 0),
         prompt_logprobs=_first(delta.prompt_logprobs for delta in first),
@@ -55,13 +54,11 @@ def join_deltas(deltas: Sequence[Delta]) -> Output:
     )
 
 
-def _with_message(pipeline: Pipeline, plan: Plan, output: Output) -> Output:
-    if not plan.prepared.is_chat or plan.params.max_tokens == 0:
+def _with_message(plan: Plan, output: Output) -> Output:
+    if plan.parser is None:
         return output
-    message = pipeline.chat.parse_reply(
-        ids_of(decoder_side(plan.inputs)), output.token_ids, output.text, tools=plan.tools
-    )
-    return dataclasses.replace(output, message=message)
+    parsed = plan.parser.parse(output.token_ids, output.text)
+    return dataclasses.replace(output, message=dict(parsed.message), parse_errors=parsed.errors)
 
 
 def _first(values: Iterable[_T | None]) -> _T | None:

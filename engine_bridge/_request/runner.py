@@ -50,10 +50,10 @@ class Runner:
         return await self._send(plan)
 
     async def result(self, plan: Plan, deltas: Sequence[Delta]) -> Result:
-        if plan.prepared.is_chat or plan.prepared.plugin is not None:
+        if plan.parser is not None or plan.prepared.plugin is not None:
             # Parsing a reply and running a plugin can both take a while.
-            return await off_loop(build_result, self.pipeline, plan, deltas)
-        return build_result(self.pipeline, plan, deltas)
+            return await off_loop(build_result, plan, deltas)
+        return build_result(plan, deltas)
 
     async def call_engine(
         self,

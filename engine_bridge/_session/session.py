@@ -70,7 +70,7 @@ class AsyncSession(SessionRecord):
         call = self._state.host.checker.check(prompt, params, max_length, truncate)
 
         async def run() -> Result:
-            async with self._open_turn(call) as turn:
+            async with self._open_turn(call, streaming=False) as turn:
                 async for delta in turn.stream:
                     turn.add(delta)
                 turn.is_working = True
@@ -116,7 +116,7 @@ class AsyncSession(SessionRecord):
     async def _generate(self, calls: TurnCalls, *, then_close: bool) -> AsyncGenerator[Delta, None]:
         try:
             async for call in calls:
-                async with self._open_turn(call) as turn:
+                async with self._open_turn(call, streaming=True) as turn:
                     async for delta in turn.stream:
                         turn.add(delta)
                         if delta.finish_reason is not None:
@@ -130,7 +130,7 @@ class AsyncSession(SessionRecord):
                     await self.aclose()
 
     @asynccontextmanager
-    async def _open_turn(self, call: Call) -> AsyncIterator[OpenTurn]:
+    async def _open_turn(self, call: Call, *, streaming: bool) -> AsyncIterator[OpenTurn]:
         """A turn's life: claim the session, extend its context, plan, and stream.
 
         The body reads the stream and commits the turn. Without a commit, nothing changes.
@@ -147,7 +147,7 @@ class AsyncSession(SessionRecord):
             check_session(runner, pin=self._pin)
             before = self._state.transcript
             plan, context = await off_loop(
-                plan_turn, runner, call, before.context, self._id, self._pin
+                plan_turn, runner, call, before.context, self._id, self._pin, streaming
             )
             turn.check_alive()
             self._release_when_collected(runner)

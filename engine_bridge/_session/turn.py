@@ -1,7 +1,5 @@
 """A session's turn, from its start until it is kept or dropped."""
 
-import dataclasses
-
 from promptwire.engine_bridge._request import Call, Plan, Runner, Stream, params_for
 from promptwire.engine_bridge._results import Delta
 from promptwire.inputs import InputError, ids_of
@@ -9,7 +7,7 @@ from promptwire.preprocess._prepare import Context, extend
 
 
 def plan_turn(
-    runner: Runner, call: Call, context: Context, session_id: str, pin: bool
+    runner: Runner, call: Call, context: Context, session_id: str, pin: bool, streaming: bool
 ) -> tuple[Plan, Context]:
     """The plan for a turn, and the context with the turn's chunk in it. This blocks."""
     planner = runner.planner
@@ -36,10 +34,14 @@ def plan_turn(
         if prepared.is_chat and (params.max_tokens == 0) != (call.params.max_tokens == 0):
             raise InputError("in a session, max_tokens=0 goes in the turn's SamplingParams alone")
         plan = planner.plan(
-            prepared, context.inputs, params, session_id=session_id, pin=pin, streaming=True
+            prepared,
+            context.inputs,
+            params,
+            session_id=session_id,
+            pin=pin,
+            streaming=streaming,
+            chat_state=context.chat,
         )
-    if context.chat is not None:
-        plan = dataclasses.replace(plan, tools=context.chat.tools)
     return plan, context
 
 

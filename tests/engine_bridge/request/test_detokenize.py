@@ -113,3 +113,19 @@ def test_only_what_could_become_a_stop_string_is_held_back():
     watcher = StopStrings(["END"], keep_stop=False)
     shown = [watcher.add(piece, may_stop=True)[0] for piece in ("a E", "N", "x EN")]
     assert shown == ["a ", "", "ENx "]
+
+
+@given(pieces=st.lists(st.sampled_from(["\ufffd", "\ufffd" * 9, "中", "a", " " * 20]), max_size=12))
+def test_long_runs_of_replacement_characters_and_spaces_give_the_one_shot_text(tokenizer, pieces):
+    prompt = tokenizer.reference.encode("a", add_special_tokens=False)
+    ids = tokenizer.reference.encode("b" + "".join(pieces), add_special_tokens=False)
+    expected = decode(tokenizer, prompt + ids).removeprefix("a")
+    assert "".join(stream(tokenizer, prompt, ids)) == expected
+    at_once = Detokenizer(tokenizer, prompt, skip_special_tokens=True)
+    assert at_once.add_all(ids) + at_once.flush() == expected
+
+
+@given(ids=st.lists(st.integers(100, 260), max_size=60))
+def test_any_run_of_bytes_gives_the_one_shot_text(pre, ids):
+    tokenizer = pre._pipeline.tokenizer
+    assert "".join(stream(tokenizer, tokenizer.encode("Hi"), ids)) == decode(tokenizer, ids)

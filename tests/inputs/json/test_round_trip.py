@@ -85,7 +85,6 @@ EVERY_PARAMETER = SamplingParams(
     skip_special_tokens=False,
     logit_bias={5: -100},
     bad_words=["no"],
-    allowed_token_ids=[4, 5],
     logprobs=0,
     prompt_logprobs=1,
     structured_outputs={"json": {"type": "object"}},
@@ -133,7 +132,9 @@ def test_the_schema_is_valid_and_has_every_sampling_parameter():
     jsonschema.Draft202012Validator.check_schema(json_schema())
     fields = set(SamplingParams.__dataclass_fields__)
     assert set(json_schema()["$defs"]["sampling_params"]["properties"]) == fields
-    assert set(json.loads(to_json(EVERY_PARAMETER))["value"]) == fields
+    every = EVERY_PARAMETER.replace(allowed_token_ids=[4, 5])
+    assert set(json.loads(to_json(every))["value"]) == fields
+    assert from_json(to_json(every)) == every
 
 
 @pytest.mark.parametrize(
