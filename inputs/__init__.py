@@ -13,6 +13,7 @@ from promptwire.inputs._errors import (
 from promptwire.inputs._json import from_json, json_schema, to_json
 from promptwire.inputs._limits import DEFAULT_LIMITS as DEFAULT_LIMITS
 from promptwire.inputs._limits import Limits
+from promptwire.inputs._messages import ChatMessage, ContentPart, ToolCall
 from promptwire.inputs._processed import (
     EMBEDDING_ID,
     DecoderInputs,
@@ -57,7 +58,9 @@ from promptwire.inputs._sampling import unchecked_copy as unchecked_copy
 
 __all__ = [
     "EMBEDDING_ID",
+    "ChatMessage",
     "ChatPrompt",
+    "ContentPart",
     "ContextLengthError",
     "DataPrompt",
     "DecoderInputs",
@@ -91,6 +94,7 @@ __all__ = [
     "TextPrompt",
     "TokenInputs",
     "TokensPrompt",
+    "ToolCall",
     "UnsupportedError",
     "decoder_side",
     "embeds_inputs",

@@ -1,25 +1,19 @@
 """The prompts that users write. Each is a plain dict, a string or a list of ids."""
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NotRequired, TypeAlias, final
 
 from typing_extensions import TypedDict
 
 from promptwire.inputs._keys import checks_keywords
+from promptwire.inputs._messages import ChatMessage, MediaItem, PydanticModel, ToolChoice
 from promptwire.inputs._sampling import SamplingParams
-from promptwire.inputs._system import Array, Image, Integer, Tensor
+from promptwire.inputs._system import Array, Integer, Tensor
 
 TokenIds: TypeAlias = Sequence[int | Integer] | Array | Tensor
 
-_File: TypeAlias = str | os.PathLike[str] | bytes
-_Pixels: TypeAlias = _File | Image | Array | Tensor
-_Samples: TypeAlias = tuple[Array | Tensor | Sequence[float], float]
-_TimedFrames: TypeAlias = tuple[Array | Tensor | Sequence[_Pixels], float | Mapping[str, object]]
-_Item: TypeAlias = _Pixels | _Samples | Sequence[_Pixels] | _TimedFrames
-
-MultiModalDataDict: TypeAlias = Mapping[str, _Item | Sequence[_Item | None] | None]
+MultiModalDataDict: TypeAlias = Mapping[str, MediaItem | Sequence[MediaItem | None] | None]
 """Maps `image`, `audio` or `video` to an item or a list of items."""
 
 MultiModalUUIDDict: TypeAlias = Mapping[str, Sequence[str | None] | str | None]
@@ -29,6 +23,7 @@ MultiModalUUIDDict: TypeAlias = Mapping[str, Sequence[str | None] | str | None]
 class _PromptOptions(TypedDict, total=False):
     multi_modal_data: MultiModalDataDict | None
     mm_processor_kwargs: Mapping[str, object] | None
+    media_io_kwargs: Mapping[str, Mapping[str, object]] | None
     multi_modal_uuids: MultiModalUUIDDict | None
     cache_salt: str | None
 
@@ -51,9 +46,15 @@ class TokensPrompt(_PromptOptions):
 
 @final
 class EmbedsPrompt(_PromptOptions):
-    """A prompt of embeddings, of shape `(length, hidden size)`. `prompt` is only a label."""
+    """A prompt of embeddings, of shape `(length, hidden size)`. `prompt` is only a label.
+
+    To mix ids and embeddings, also give `prompt_token_ids` and `prompt_is_token_ids`, with an entry
+    for each row. The model reads the id where the mask is true, and the row elsewhere.
+    """
 
     prompt_embeds: Tensor | Array
+    prompt_token_ids: NotRequired[TokenIds | None]
+    prompt_is_token_ids: NotRequired[Sequence[bool] | Array | Tensor | None]
     prompt: NotRequired[str | None]
 
 
@@ -84,11 +85,14 @@ class DataPrompt(_PromptOptions):
 class ChatPrompt(_PromptOptions):
     """A prompt of messages in OpenAI's format, which the model's chat template renders.
 
-    User and tool content never becomes a control token, unless `trust_content` is true.
+    User and tool content never becomes a control token, unless `trust_content` is true. A tool
+    is a JSON schema, or a function with type hints and a Google-style docstring. `tool_choice` is
+    `"auto"`, `"none"`, `"required"` or `{"type": "function", "function": {"name": ...}}`.
     """
 
-    messages: Sequence[Mapping[str, Any]]
-    tools: NotRequired[Sequence[Mapping[str, object]] | None]
+    messages: Sequence[ChatMessage | Mapping[str, Any] | PydanticModel] | Array
+    tools: NotRequired[Sequence[Mapping[str, object] | Callable[..., object]] | Array | None]
+    tool_choice: NotRequired[ToolChoice | None]
     chat_template_kwargs: NotRequired[Mapping[str, object] | None]
     add_generation_prompt: NotRequired[bool | None]
     trust_content: NotRequired[bool | None]

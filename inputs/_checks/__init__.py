@@ -1,5 +1,6 @@
 """Every check of a prompt, or of processed inputs, that needs no model."""
 
+from promptwire.inputs._checks.chat_values import check_fields
 from promptwire.inputs._checks.checked_types import (
     CheckedChat,
     CheckedData,
@@ -23,6 +24,7 @@ from promptwire.inputs._checks.processed import (
     token_inputs,
 )
 from promptwire.inputs._checks.prompts import PROMPT_KEYS, checked_prompt, validate_prompt
+from promptwire.inputs._checks.tools import CheckedToolChoice, check_choice_has_tool
 
 __all__ = [
     "MODALITIES",
@@ -38,6 +40,9 @@ __all__ = [
     "CheckedRequest",
     "CheckedText",
     "CheckedTokens",
+    "CheckedToolChoice",
+    "check_choice_has_tool",
+    "check_fields",
     "check_finite",
     "checked_inputs",
     "checked_prompt",

@@ -9,6 +9,7 @@ from typing import NotRequired, TypeAlias, final
 
 from typing_extensions import TypedDict
 
+from promptwire.inputs._checks.tools import CheckedToolChoice
 from promptwire.inputs._processed import ProcessorInputs
 from promptwire.inputs._system import Tensor
 
@@ -19,6 +20,7 @@ class CheckedMedia(TypedDict, total=False):
     multi_modal_data: dict[str, list[object]]
     multi_modal_uuids: dict[str, list[str | None]]
     mm_processor_kwargs: dict[str, object]
+    media_io_kwargs: dict[str, dict[str, object]]
 
 
 class CheckedOptions(CheckedMedia, total=False):
@@ -45,9 +47,14 @@ class CheckedTokens(CheckedOptions):
 
 @final
 class CheckedEmbeds(TypedDict):
-    """A checked `EmbedsPrompt`. It has no media."""
+    """A checked `EmbedsPrompt`. It has no media, and has both or neither of the ids and the mask.
+
+    The two have an entry for each row. An id is `EMBEDDING_ID` exactly where the mask is false.
+    """
 
     prompt_embeds: Tensor
+    prompt_token_ids: NotRequired[list[int]]
+    prompt_is_token_ids: NotRequired[list[bool]]
     prompt: NotRequired[str]
     cache_salt: NotRequired[str]
 
@@ -69,11 +76,17 @@ class CheckedData(CheckedOptions):
 
 
 class CheckedMessage(TypedDict):
-    """A message of a checked chat. It may have further keys, for the template to read."""
+    """A message of a checked chat. It may have further keys, for the template to read.
+
+    No value is `None`, and `tool_calls` is not empty. An assistant's message has `content`, and
+    any reasoning as `reasoning_content`. A call's arguments are a dict, unless they were text that
+    is no JSON object. Every part that holds text has the type `text`.
+    """
 
     role: str
     content: NotRequired[str | list[dict[str, object]] | None]
     tool_calls: NotRequired[list[dict[str, object]]]
+    reasoning_content: NotRequired[str]
 
 
 @final
@@ -82,6 +95,7 @@ class CheckedChat(CheckedOptions):
 
     messages: list[CheckedMessage]
     tools: NotRequired[list[dict[str, object]]]
+    tool_choice: NotRequired[CheckedToolChoice]
     chat_template_kwargs: NotRequired[dict[str, object]]
     add_generation_prompt: NotRequired[bool]
     trust_content: NotRequired[bool]

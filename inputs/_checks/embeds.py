@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from promptwire.inputs._errors import InputError
-from promptwire.inputs._keys import describe
+from promptwire.inputs._keys import describe, join_path
 from promptwire.inputs._limits import Limits, over_limit
+from promptwire.inputs._processed import EMBEDDING_ID
 from promptwire.inputs._system import Tensor, is_array, is_tensor
+from promptwire.inputs._values import check_bool, check_ids, check_list
 
 
 def check_embeds(value: object, path: str, limits: Limits, *, copy: bool) -> Tensor:
@@ -33,6 +37,37 @@ def check_embeds(value: object, path: str, limits: Limits, *, copy: bool) -> Ten
     rows = rows.reshape(rows.shape[-2:]).contiguous()
     check_finite(rows, path)
     return rows
+
+
+def check_mixed(
+    given: Mapping[str, object], rows: int, path: str, limits: Limits
+) -> dict[str, object]:
+    """Check the ids and the mask of a prompt that mixes ids with `rows` embeddings, if it does."""
+    ids, mask = given.get("prompt_token_ids"), given.get("prompt_is_token_ids")
+    ids_path, mask_path = (join_path(path, f"prompt_{key}token_ids") for key in ("", "is_"))
+    if mask is None:
+        if ids is None:
+            return {}
+        raise InputError(
+            f"{ids_path} cannot go with prompt_embeds alone; give one of the two, or say which "
+            "positions hold ids with prompt_is_token_ids"
+        )
+    if ids is None:
+        raise InputError(f"{ids_path} is missing; prompt_is_token_ids needs it")
+    tokens = check_ids(ids, ids_path, limits, low=EMBEDDING_ID)
+    if is_tensor(mask) and mask.ndim == 1 and not mask.is_meta and len(mask) == rows:
+        mask = mask.tolist()
+    entries = check_list(mask, mask_path, f"{rows} booleans", limits)
+    for where, length in ((ids_path, len(tokens)), (mask_path, len(entries))):
+        if length != rows:
+            raise InputError(f"{where} has {length} entries, but prompt_embeds has {rows} rows")
+    flags = [check_bool(flag, f"{mask_path}[{i}]") for i, flag in enumerate(entries)]
+    for i, is_id in enumerate(flags):
+        if not is_id:
+            tokens[i] = EMBEDDING_ID
+        elif tokens[i] < 0:
+            raise InputError(f"{ids_path}[{i}] is {tokens[i]}, but must be at least 0")
+    return {"prompt_token_ids": tokens, "prompt_is_token_ids": flags}
 
 
 def check_finite(rows: Tensor, path: str, when: str = "") -> None:

@@ -17,7 +17,9 @@ from promptwire.inputs._values import (
 )
 
 MODALITIES: Final = ("image", "audio", "video")
-MEDIA_KEYS = frozenset({"multi_modal_data", "multi_modal_uuids", "mm_processor_kwargs"})
+MEDIA_KEYS = frozenset(
+    {"multi_modal_data", "multi_modal_uuids", "mm_processor_kwargs", "media_io_kwargs"}
+)
 
 _BATCH_AXES = {"image": 4, "video": 5}
 _MAX_BATCH = 2**16
@@ -67,8 +69,21 @@ def check_media(
     options = given.get("mm_processor_kwargs")
     if options is not None:
         options = check_options(options, join_path(path, "mm_processor_kwargs"), limits)
-    checked = {"multi_modal_data": data, "multi_modal_uuids": uuids, "mm_processor_kwargs": options}
+    checked = {
+        "multi_modal_data": data,
+        "multi_modal_uuids": uuids,
+        "mm_processor_kwargs": options,
+        "media_io_kwargs": _io_options(given, join_path(path, "media_io_kwargs"), limits),
+    }
     return {key: value for key, value in checked.items() if value}
+
+
+def _io_options(given: Mapping[str, object], path: str, limits: Limits) -> dict[str, object]:
+    return {
+        modality: options
+        for modality, value in _by_modality(given.get("media_io_kwargs"), path).items()
+        if value is not None and (options := check_options(value, f"{path}[{modality!r}]", limits))
+    }
 
 
 def _by_modality(value: object, path: str) -> Mapping[str, object]:
@@ -88,6 +103,8 @@ def _uuids(value: object, path: str) -> list[str | None]:
 
 def split_items(modality: str, value: object) -> list[object]:
     """Return the media items in a value, which may be one item or several, as a new list."""
+    if is_array(value) and value.dtype == object and value.ndim == 1:
+        value = list(check_list(value, modality, "items"))
     if (is_array(value) or is_tensor(value)) and value.ndim == _BATCH_AXES.get(modality):
         # An empty array can have any length, and each row would become an object.
         if len(value) > _MAX_BATCH:
@@ -100,12 +117,17 @@ def split_items(modality: str, value: object) -> list[object]:
         is_one = any(isinstance(part, numbers.Number) for part in value[:2])
     elif modality == "video":
         # Frames, or frames with their rate or metadata.
-        is_one = any(
-            _is_frame(part) or isinstance(part, numbers.Number | Mapping) for part in value[:2]
-        )
+        is_one = any(_is_frame(part) or _is_timing(part) for part in value[:2])
     else:
         is_one = False
     return [value] if is_one else list(value)
+
+
+def _is_timing(value: object) -> bool:
+    if isinstance(value, Mapping):
+        # `datasets` holds a whole file as a dict with these keys.
+        return "bytes" not in value and "path" not in value
+    return isinstance(value, numbers.Number)
 
 
 def _is_frame(value: object) -> bool:

@@ -5,7 +5,7 @@ from typing import cast
 
 from promptwire.inputs._checks.chat import check_chat
 from promptwire.inputs._checks.checked_types import CheckedPair, CheckedPrompt
-from promptwire.inputs._checks.embeds import check_embeds
+from promptwire.inputs._checks.embeds import check_embeds, check_mixed
 from promptwire.inputs._checks.media import MEDIA_KEYS, check_media
 from promptwire.inputs._errors import InputError
 from promptwire.inputs._keys import check_keys, checks_keywords, describe, join_path
@@ -20,7 +20,7 @@ from promptwire.inputs._prompts import (
     TokensPrompt,
 )
 from promptwire.inputs._system import is_array, is_tensor
-from promptwire.inputs._values import check_ids, check_name, check_text, copy_tree
+from promptwire.inputs._values import check_ids, check_list, check_name, check_text, copy_tree
 
 # The allowed keys of each kind of prompt, under the key that identifies the kind. Text comes
 # last, because other kinds may have `prompt` as a label.
@@ -91,7 +91,8 @@ def checked_prompt(
                 f"{join_path(path, min(extra))} cannot go with prompt_embeds, which has no "
                 "placeholder for an item; give text or ids"
             )
-        checked[kind] = check_embeds(given[kind], join_path(path, kind), limits, copy=copy)
+        checked[kind] = rows = check_embeds(given[kind], join_path(path, kind), limits, copy=copy)
+        checked |= check_mixed(given, len(rows), path, limits)
     elif kind == "messages":
         checked |= check_chat(given, path, limits, copy=copy)
     elif kind == "data_format":
@@ -106,6 +107,8 @@ def checked_prompt(
 def _bare_ids(value: object, path: str) -> object:
     """Accept a value that may be a list of ids, and explain the usual mistakes."""
     subject = path or "the prompt"
+    if is_array(value) and value.dtype == object and value.ndim == 1:
+        value = check_list(value, subject, "integers")
     if is_tensor(value) or is_array(value):
         return value
     if isinstance(value, bytes | bytearray | memoryview) or not isinstance(value, Sequence):

@@ -39,11 +39,23 @@ def to_json(value: Value, *, limits: Limits = DEFAULT_LIMITS) -> str:
     """
     if isinstance(value, SamplingParams):
         kind, tree = "sampling_params", encode_params(value)
+    elif is_processed(value):
+        _check(value, "inputs", limits)
+        kind, tree = "inputs", encode(value, "", limits)
     else:
-        kind = "inputs" if is_processed(value) else "prompt"
-        _check(value, kind, limits)
-        tree = encode(value, "", limits)
+        kind, tree = "prompt", _encode_prompt(value, limits)
     return dump({"format": FORMAT, "version": VERSION, "kind": kind, "value": tree})
+
+
+def _encode_prompt(prompt: object, limits: Limits) -> object:
+    checked = checked_prompt(prompt, "", limits, copy=False)
+    try:
+        return encode(prompt, "", limits)
+    except InputError:
+        if "messages" not in checked:
+            raise
+        # Functions and message objects have no JSON form, and the normal form has neither.
+        return encode(checked, "", limits)
 
 
 @overload

@@ -15,7 +15,7 @@ from promptwire.inputs._limits import DEFAULT_LIMITS, Limits, too_deep
 from promptwire.inputs._processed import PlaceholderRange
 from promptwire.inputs._sampling import SamplingParams, changed_fields
 from promptwire.inputs._system import Image, is_array, is_image, is_tensor
-from promptwire.inputs._values import copy_tree, max_value_depth
+from promptwire.inputs._values import RepeatCounter, copy_tree, max_value_depth
 
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 _MAX_INT_BITS = 14_000  # Python reads no integer of more than 4,300 digits.
@@ -24,7 +24,9 @@ _MAX_VALUES = 2**27
 
 def encode(value: object, path: str = "", limits: Limits = DEFAULT_LIMITS) -> Any:
     """A tree of plain JSON values, from which `decode` makes an equal value."""
-    return _Encoder(limits).encode(value, path, 0)
+    tree = _Encoder(limits).encode(value, path, 0)
+    RepeatCounter().walk(tree, path or "the value")
+    return tree
 
 
 def encode_params(params: SamplingParams, path: str = "") -> object:

@@ -154,6 +154,11 @@ def _prompt_kinds() -> dict[str, _Schema]:
         "data": _ref("value"),
         "messages": _sequence(message),
         "tools": _sequence(_ref("mapping")),
+        "tool_choice": _any_of({"enum": ["auto", "none", "required"]}, _ref("mapping")),
+        "prompt_is_token_ids": _any_of(
+            _sequence(_any_of(_flag(), _ref("tagged_scalar"))), _ref("embeddings")
+        ),
+        "media_io_kwargs": _by_modality(_nullable(_ref("mapping"))),
         "multi_modal_data": _by_modality(_ref("value")),
         "multi_modal_uuids": _by_modality(
             _nullable(_any_of(_name(), _sequence(_nullable(_name()))))

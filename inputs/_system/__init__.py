@@ -9,6 +9,7 @@ from promptwire.inputs._system.lazy import (
     Tensor,
     is_array,
     is_image,
+    is_numpy_scalar,
     is_tensor,
 )
 from promptwire.inputs._system.prefix import common_prefix_length
@@ -21,6 +22,7 @@ __all__ = [
     "common_prefix_length",
     "is_array",
     "is_image",
+    "is_numpy_scalar",
     "is_tensor",
     "needs_extra",
     "replace_file",

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     Tensor: TypeAlias = torch.Tensor
     Array: TypeAlias = numpy.ndarray[Any, Any]
     Integer: TypeAlias = numpy.integer
+    Scalar: TypeAlias = numpy.generic
     Image: TypeAlias = PIL.Image.Image
 else:
 
@@ -51,6 +52,10 @@ def is_tensor(value: object) -> TypeGuard[Tensor]:
 
 def is_array(value: object) -> TypeGuard[Array]:
     return _is_instance(value, "numpy", "ndarray")
+
+
+def is_numpy_scalar(value: object) -> "TypeGuard[Scalar]":
+    return _is_instance(value, "numpy", "generic")
 
 
 def is_image(value: object) -> TypeGuard[Image]:

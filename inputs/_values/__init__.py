@@ -12,11 +12,17 @@ from promptwire.inputs._values.checks import (
     check_text,
     check_vocabulary,
 )
-from promptwire.inputs._values.copying import check_image_size, check_options, copy_tree
+from promptwire.inputs._values.copying import (
+    RepeatCounter,
+    check_image_size,
+    check_options,
+    copy_tree,
+)
 from promptwire.inputs._values.dtypes import check_dtype
 from promptwire.inputs._values.json_text import decode_text, dump, max_value_depth, parse
 
 __all__ = [
+    "RepeatCounter",
     "check_bool",
     "check_dtype",
     "check_float",

@@ -12,7 +12,7 @@ from typing import Any
 from promptwire.inputs._errors import InputError
 from promptwire.inputs._keys import describe
 from promptwire.inputs._limits import DEFAULT_LIMITS, Limits, over_limit
-from promptwire.inputs._system import is_array, is_tensor
+from promptwire.inputs._system import is_array, is_numpy_scalar, is_tensor
 
 _INT_ONLY = frozenset({int})
 _MAX_ID = 2**63 - 1
@@ -48,6 +48,8 @@ def check_name(value: object, path: str) -> str:
 
 
 def check_bool(value: object, path: str) -> bool:
+    if is_numpy_scalar(value):
+        value = value.item()
     if not isinstance(value, bool):
         raise InputError(f"{path} must be True or False, not {describe(value)}")
     return value
@@ -82,7 +84,12 @@ def check_float(
 
 
 def check_list(value: object, path: str, of: str, limits: Limits = DEFAULT_LIMITS) -> Sequence[Any]:
-    """A list, tuple or other sequence, but not a string, whose items would be characters."""
+    """A sequence or a NumPy array, but not a string, whose items would be characters."""
+    if is_array(value) and value.ndim:
+        # A broadcast or empty array costs nothing to make, whatever its shape.
+        if math.prod(max(size, 1) for size in value.shape) > limits.max_token_ids:
+            raise over_limit(f"{path} has shape {value.shape}", limits, "max_token_ids")
+        return list(value.tolist())
     if isinstance(value, str | bytes | bytearray | memoryview) or not isinstance(value, Sequence):
         raise InputError(f"{path} must be a list of {of}, not {describe(value)}")
     # A range costs nothing to make, whatever its length, and `len` may even overflow.

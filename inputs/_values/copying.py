@@ -8,9 +8,40 @@ from typing import Any
 from promptwire.inputs._errors import InputError
 from promptwire.inputs._limits import DEFAULT_LIMITS, Limits, over_limit, too_deep
 from promptwire.inputs._system import Image, is_array, is_image, is_tensor
-from promptwire.inputs._values.checks import check_mapping, check_name
+from promptwire.inputs._values.checks import check_list, check_mapping, check_name
 
 _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
+_MAX_REPEATS = 50_000
+
+
+class RepeatCounter:
+    """Limits how often a walk over a value comes to a list or dict that it has seen before.
+
+    A list that holds one list twice, 40 deep, takes no memory, but 2**40 steps to print or compare.
+    """
+
+    def __init__(self) -> None:
+        # Each entry holds its container, so that no other object can take over the id.
+        self._seen: dict[int, object] = {}
+        self._repeats = 0
+
+    def visit(self, container: object, path: str) -> None:
+        """Count one step of the walk. Raises `InputError` past the limit."""
+        self._repeats += id(container) in self._seen
+        self._seen[id(container)] = container
+        if self._repeats > _MAX_REPEATS:
+            raise InputError(
+                f"{path[:80]} refers to the same lists or dicts more than {_MAX_REPEATS:,} times"
+            )
+
+    def walk(self, value: object, path: str) -> None:
+        """Visit each container in a value, whose depth must have been checked."""
+        if isinstance(value, dict | list | tuple) and value:
+            self.visit(value, path)
+            items = value.values() if isinstance(value, dict) else value
+            if not _IMMUTABLE.issuperset(map(type, items)):
+                for item in items:
+                    self.walk(item, path)
 
 
 def copy_tree(value: object, path: str, limits: Limits = DEFAULT_LIMITS) -> Any:
@@ -30,6 +61,9 @@ def copy_tree(value: object, path: str, limits: Limits = DEFAULT_LIMITS) -> Any:
         return copies[id(node)][1]
 
     def copy_new(node: object, depth: int) -> object:
+        if is_array(node) and node.dtype == object and node.ndim:
+            # This is how pandas holds a list.
+            node = check_list(node, path, "values", limits)
         if not isinstance(node, Mapping | list | tuple):
             return _copy_leaf(node, path, limits)
         if depth >= limits.max_nesting:
@@ -48,7 +82,9 @@ def check_options(value: object, path: str, limits: Limits = DEFAULT_LIMITS) -> 
     """A copy of keyword arguments that are passed on to a processor, a template or an engine."""
     for key in check_mapping(value, path):
         check_name(key, f"a key of {path}")
-    return dict(copy_tree(value, path, limits))
+    options = dict(copy_tree(value, path, limits))
+    RepeatCounter().walk(options, path)
+    return options
 
 
 def check_image_size(size: tuple[int, int], path: str, limits: Limits) -> None:

@@ -11,6 +11,7 @@ from promptwire.inputs import (
     StructuredOutputs,
     UnsupportedError,
 )
+from promptwire.inputs._checks import check_fields
 from promptwire.inputs._json import params_from_fields, parse
 from promptwire.inputs._values import (
     check_bool,
@@ -21,22 +22,21 @@ from promptwire.inputs._values import (
     check_name,
     describe,
 )
-from promptwire.preprocess._chat import arguments_as_dict, arguments_as_text, with_arguments
+from promptwire.preprocess._chat import arguments_as_text, with_arguments
 
 _PROMPT_FIELDS = frozenset(
     {"messages", "tools", "chat_template_kwargs", "add_generation_prompt"}
-    | {"mm_processor_kwargs", "cache_salt"}
+    | {"tool_choice", "mm_processor_kwargs", "media_io_kwargs", "cache_salt"}
 )
 _TEMPLATE_FIELDS = frozenset({"reasoning_effort", "documents", "continue_final_message"})
 _SAMPLING_FIELDS = frozenset(
     {"n", "max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop"}
     | {"repetition_penalty", "presence_penalty", "frequency_penalty", "stop_token_ids"}
     | {"ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "bad_words"}
-    | {"logit_bias", "prompt_logprobs", "structured_outputs"}
+    | {"logit_bias", "prompt_logprobs", "structured_outputs", "allowed_token_ids"}
 )
 _TRANSLATED_FIELDS = frozenset(
-    {"max_completion_tokens", "logprobs", "top_logprobs", "response_format"}
-    | {"tool_choice", "model", "stream"}
+    {"max_completion_tokens", "logprobs", "top_logprobs", "response_format"} | {"model", "stream"}
 )
 # Unsupported fields, each with the one value that is accepted because it has no effect.
 _NO_OP_VALUES: dict[str, object] = {
@@ -51,6 +51,10 @@ _NO_OP_VALUES: dict[str, object] = {
         *("audio", "prediction", "web_search_options", "verbosity", "functions", "function_call"),
         *("user", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"),
     )
+)
+_SOURCE_KEYS = (
+    *("image_url", "audio_url", "video_url"),
+    *("image", "image_pil", "audio", "video", "url", "path"),
 )
 _FIELDS = _PROMPT_FIELDS.union(
     _TEMPLATE_FIELDS, _SAMPLING_FIELDS, _TRANSLATED_FIELDS, _NO_OP_VALUES
@@ -75,8 +79,6 @@ class OpenAIChatFormat:
             _message(message, f"data.messages[{i}]")
             for i, message in enumerate(check_list(body["messages"], "data.messages", "messages"))
         ]
-        if body.get("tool_choice") == "none":
-            prompt.pop("tools", None)
         if variables := {key: body[key] for key in _TEMPLATE_FIELDS.intersection(body)}:
             given = check_mapping(body.get("chat_template_kwargs", {}), "data.chat_template_kwargs")
             for key in variables.keys() & given.keys():
@@ -116,12 +118,6 @@ def _read_body(data: object) -> dict[str, object]:
         if key in body and (type(body[key]) is not type(no_op) or body[key] != no_op):
             other = "" if no_op is None else f", or set it to {json.dumps(no_op)}"
             raise UnsupportedError(f"data.{key} cannot be applied here; take it out{other}")
-    choice = body.get("tool_choice", "auto")
-    if not isinstance(choice, str) or choice not in ("auto", "none"):
-        raise UnsupportedError(
-            "data.tool_choice can only be 'auto' or 'none'; to force a form of reply, use "
-            "response_format"
-        )
     if "model" in body:
         check_name(body["model"], "data.model")
     check_bool(body.get("stream", False), "data.stream")
@@ -129,18 +125,19 @@ def _read_body(data: object) -> dict[str, object]:
 
 
 def _message(value: object, path: str) -> dict[str, object]:
-    message = dict(check_mapping(value, path))
+    message = dict(check_fields(value, path))
     content = message.get("content")
-    for i, part in enumerate(content if isinstance(content, list | tuple) else ()):
-        if isinstance(part, Mapping):
-            _refuse_files(part, f"{path}.content[{i}]")
-    # A request has a call's arguments as JSON text, but templates are written for a dict.
-    return with_arguments(message, arguments_as_dict)
+    if content is not None and not isinstance(content, str):
+        for i, part in enumerate(check_list(content, f"{path}.content", "parts, or a string")):
+            if not isinstance(part, str):
+                where = f"{path}.content[{i}]"
+                _refuse_files(check_fields(part, where), where)
+    return message
 
 
 def _refuse_files(part: Mapping[str, object], path: str) -> None:
     """Refuse a local path: a body often comes from an untrusted client."""
-    for key in ("image_url", "audio_url", "video_url", "image", "audio", "video", "url", "path"):
+    for key in _SOURCE_KEYS:
         source = part.get(key)
         source = source.get("url") if isinstance(source, Mapping) else source
         is_url = isinstance(source, str) and source.startswith(("data:", "http://", "https://"))

@@ -8,7 +8,12 @@ from contextlib import contextmanager
 from typing import cast
 
 from promptwire.inputs import InputError, Limits
-from promptwire.inputs._checks import CheckedChat, CheckedTokens
+from promptwire.inputs._checks import (
+    CheckedChat,
+    CheckedTokens,
+    CheckedToolChoice,
+    check_choice_has_tool,
+)
 from promptwire.inputs._values import check_bool, join_path
 from promptwire.preprocess._chat.render.chat_template import ChatTemplate
 from promptwire.preprocess._chat.render.jinja_template import Options, TemplateError
@@ -17,6 +22,7 @@ from promptwire.preprocess._chat.render.messages import SENTINEL, Message, appen
 from promptwire.preprocess._chat.render.model_templates import ModelTemplates
 
 _PROMPT_KEYS = frozenset({"messages", "tools", "add_generation_prompt"})
+_CARRIED_KEYS = ("cache_salt", "mm_processor_kwargs", "media_io_kwargs")
 # These are arguments of apply_chat_template, which never reach a template.
 _CALL_OPTIONS = frozenset(
     {"chat_template", "tokenize", "padding", "truncation", "max_length", "return_tensors"}
@@ -37,6 +43,7 @@ class Chunk:
     """Whether the text ends with a generation prompt."""
     continue_final: bool
     """Whether the text stops at the end of the last message's content."""
+    tool_choice: CheckedToolChoice
     trusted: bool
     prompt_keys: Mapping[str, object]
     """The media and the cache salt, which go into the token prompt."""
@@ -95,7 +102,10 @@ def read_chunk(
         path: The path of the prompt, for errors.
         generate: Whether the model replies next. It is the default of `add_generation_prompt`.
     """
-    tools = chat.get("tools", earlier.tools)
+    choice = chat.get("tool_choice", "auto")
+    # "none" hides the tools, but a session cannot take back those that it has already rendered.
+    tools = earlier.tools if choice == "none" else chat.get("tools", earlier.tools)
+    check_choice_has_tool(choice, tools, join_path(path, "tool_choice"))
     template = templates.get(has_tools=tools is not None)
     variables = dict(chat.get("chat_template_kwargs", {}))
     where = join_path(path, "chat_template_kwargs")
@@ -103,21 +113,28 @@ def read_chunk(
     continue_final = check_bool(flag, f"{where}.continue_final_message")
     if continue_final and chat.get("add_generation_prompt"):
         raise InputError(f"{where}.continue_final_message cannot go with add_generation_prompt")
-    if chat.get("tools") and "tools" not in template.jinja.variables:
+    generation = chat.get("add_generation_prompt", generate and not continue_final)
+    if choice not in ("auto", "none") and not generation:
+        raise InputError(
+            f"{join_path(path, 'tool_choice')} asks for a call, so the chat must end with a "
+            "generation prompt; take out continue_final_message or add_generation_prompt"
+        )
+    if tools and "tools" in chat and "tools" not in template.jinja.variables:
         warnings.warn("the chat template has no place for tools", stacklevel=1)
     for name in variables:
         _check_variable(name, template.jinja.variables, where)
 
     messages, media = extract_media(chat, templates.placeholders, path, limits)
-    carried = {key: chat.get(key) for key in ("cache_salt", "mm_processor_kwargs") if key in chat}
+    carried = {key: chat.get(key) for key in _CARRIED_KEYS if key in chat}
     messages_path = join_path(path, "messages")
     return Chunk(
         template=template,
         messages=template.adapter.adapt(messages, messages_path),
         options=Options(tools, {**earlier.variables, **variables}, earlier.now),
         generate=generate,
-        generation=chat.get("add_generation_prompt", generate and not continue_final),
+        generation=generation,
         continue_final=continue_final,
+        tool_choice=choice,
         trusted=chat.get("trust_content", False),
         prompt_keys=carried | media,
         path=messages_path,

@@ -109,8 +109,6 @@ def test_a_call_comes_back_in_the_wire_format(qwen):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"tool_choice": "required"},
-        {"tool_choice": {"type": "function", "function": {"name": "f"}}},
         {"parallel_tool_calls": False},
         {"store": True},
         {"modalities": ["text", "audio"]},
