@@ -9,29 +9,29 @@ import promptwire
 
 PUBLIC = {
     "promptwire": """
-        TrainingExample collate
-        AsyncBridge AsyncSession Bridge Capabilities ChatPrompt ContextLengthError DataPrompt
-        DecoderInputs DecoderOnlyInputs DecoderOnlyPrompt DecoderPrompt Delta EmbeddingEngine
-        EmbedsInputs EmbedsPrompt EncoderDecoderInputs EncoderDecoderPrompt EncoderInputs
-        EncoderPrompt Engine EngineError EngineOutput EngineRequest EngineSetup Likelihood
-        ExplicitEncoderDecoderPrompt
-        IOProcessor InputError InputPreprocessor Limits MediaCacheStats ModelInfo ParsedReply ParseError
-        MultiModalDataDict MultiModalEncDecInputs MultiModalInputs MultiModalUUIDDict Output
+        AsyncBridge AsyncSession Bridge Capabilities ChatMessage ChatPrompt ContentPart
+        ContextLengthError DataPrompt DecoderInputs DecoderOnlyInputs DecoderOnlyPrompt
+        DecoderPrompt Delta EmbeddingEngine EmbedsInputs EmbedsPrompt EncoderDecoderInputs
+        EncoderDecoderPrompt EncoderInputs EncoderPrompt Engine EngineError EngineOutput
+        EngineRequest EngineSetup ExplicitEncoderDecoderPrompt IOProcessor InputError
+        InputPreprocessor Likelihood Limits MediaCacheStats ModelInfo MultiModalDataDict
+        MultiModalEncDecInputs MultiModalInputs MultiModalUUIDDict Output ParseError ParsedReply
         PlaceholderRange ProcessorInputs Prompt PromptType PromptwireError Result SamplingParams
         ScoringEngine Session SessionEngine SingletonInputs SingletonPrompt StreamingInput
-        StructuredOutputs TextPrompt TokenInputs TokensPrompt Turn UnsupportedError
-        embeds_inputs from_json json_schema to_json token_inputs validate_prompt
+        StructuredOutputs TextPrompt TokenInputs TokensPrompt ToolCall TrainingExample Turn
+        UnsupportedError collate embeds_inputs from_json json_schema to_json token_inputs
+        validate_prompt
     """,
     "promptwire.inputs": """
-        ChatPrompt ContextLengthError DataPrompt DecoderInputs DecoderOnlyInputs
-        DecoderOnlyPrompt DecoderPrompt EmbedsInputs EmbedsPrompt EncoderDecoderInputs
-        EncoderDecoderPrompt EncoderInputs EncoderPrompt EngineError
+        ChatMessage ChatPrompt ContentPart ContextLengthError DataPrompt DecoderInputs
+        DecoderOnlyInputs DecoderOnlyPrompt DecoderPrompt EMBEDDING_ID EmbedsInputs EmbedsPrompt
+        EncoderDecoderInputs EncoderDecoderPrompt EncoderInputs EncoderPrompt EngineError
         ExplicitEncoderDecoderPrompt InputError Limits MultiModalDataDict MultiModalEncDecInputs
         MultiModalInputs MultiModalUUIDDict PlaceholderRange ProcessorInputs Prompt PromptType
         PromptwireError SamplingParams SingletonInputs SingletonPrompt StreamingInput
-        StructuredOutputs TextPrompt TokenInputs TokensPrompt UnsupportedError embeds_inputs
-        EMBEDDING_ID decoder_side ids_of prompt_side
-        from_json json_schema to_json token_inputs validate_prompt
+        StructuredOutputs TextPrompt TokenInputs TokensPrompt ToolCall UnsupportedError
+        decoder_side embeds_inputs from_json ids_of json_schema prompt_side to_json token_inputs
+        validate_prompt
     """,
     "promptwire.preprocess": """
         IOProcessor InputPreprocessor MediaCacheStats ModelInfo ParsedReply ParseError TrainingExample collate

@@ -124,7 +124,8 @@ def test_every_kind_of_value_comes_back_as_it_was(value):
 
 
 def test_a_file_of_version_1_still_opens():
-    for value, line in zip(VALUES, SAMPLE.read_bytes().splitlines(), strict=True):
+    released = [*VALUES[:-1], EVERY_PARAMETER.replace(allowed_token_ids=None)]
+    for value, line in zip(released, SAMPLE.read_bytes().splitlines(), strict=True):
         assert_same(value, from_json(line))
 
 
