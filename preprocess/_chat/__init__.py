@@ -17,16 +17,19 @@ from promptwire.preprocess._chat.replies import (
     ReplyParts,
     ReplyStream,
 )
-from promptwire.preprocess._chat.turns import ChatState
+from promptwire.preprocess._chat.turns import ChatState, Entry, Reply, SessionItems
 
 __all__ = [
     "ChatRenderer",
     "ChatState",
+    "Entry",
     "ParseError",
     "ParsedReply",
     "PromptReplyParser",
+    "Reply",
     "ReplyParts",
     "ReplyStream",
+    "SessionItems",
     "arguments_as_dict",
     "arguments_as_text",
     "with_arguments",

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from promptwire.inputs import InputError, Limits
 from promptwire.inputs._checks import CheckedChat, CheckedTokens
 from promptwire.preprocess._chat import turns
-from promptwire.preprocess._chat.render import ModelTemplates, Options, read_chunk
+from promptwire.preprocess._chat.render import Message, ModelTemplates, Options, read_chunk
 from promptwire.preprocess._chat.replies import PromptReplyParser, ReplyParser
-from promptwire.preprocess._chat.turns import ChatState
+from promptwire.preprocess._chat.turns import ChatState, Entry
 from promptwire.preprocess._model import ModelInfo
 from promptwire.preprocess._tokenize import TextTokenizer
 
@@ -42,7 +42,6 @@ class ChatRenderer:
 
     count_droppable_turns = staticmethod(turns.count_droppable_turns)
     drop_oldest_turns = staticmethod(turns.drop_oldest_turns)
-    record_reply = staticmethod(ChatState.with_reply_ids)
 
     def render(self, chat: CheckedChat, path: str = "") -> CheckedTokens:
         """The ids of a whole chat, with the media from its parts."""
@@ -71,8 +70,13 @@ class ChatRenderer:
         options = Options(now=datetime.now()) if state is None else state.options
         chunk = read_chunk(self._templates, chat, options, self._limits, generate=generate)
         with chunk.locating_errors():
-            ids, state = turns.extend_chat(self._templates, self._parser, state, chunk, first)
+            ids, state = turns.extend_chat(self._templates, self._parser, state, chunk, chat, first)
         return chunk.prompt(ids), state
+
+    def reply_message(self, state: ChatState, entry: Entry) -> Message:
+        """The assistant's message for an entry of a session's chat that holds a reply."""
+        template = self._templates.get(has_tools=state.tools is not None)
+        return turns.reply_message(template, self._parser, state, entry, self._model.eos_token_ids)
 
     def matches_template(self, state: ChatState, unexpanded_ids: Sequence[int]) -> bool:
         """Whether a session's ids decode to the template's rendering of the whole conversation."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from promptwire.inputs import (
@@ -17,6 +18,7 @@ from promptwire.inputs import (
 )
 from promptwire.inputs._checks import CheckedRequest, is_processed
 from promptwire.preprocess._prepare.chat import SessionPosition
+from promptwire.preprocess._prepare.embeddings import without_unused_rows
 from promptwire.preprocess._prepare.encoder_decoder import decoder_only_error, is_pair
 from promptwire.preprocess._prepare.pipeline import Pipeline, Prepared, prepare_decoder_only
 from promptwire.preprocess._prepare.processed import recheck_content
@@ -31,9 +33,28 @@ if TYPE_CHECKING:
 class Context:
     """All of a session's input ids and sampled ids. Nothing in it is ever changed in place."""
 
-    inputs: DecoderOnlyInputs | None = None
+    head: DecoderOnlyInputs | None = None
+    """The inputs before `tail`."""
     cache_salt: str | None = None
     chat: "ChatState | None" = None
+    tail: tuple[int, ...] = ()
+    """The latest sampled ids. They are joined with the next chunk, so a turn copies `head` once."""
+
+    @cached_property
+    def inputs(self) -> DecoderOnlyInputs | None:
+        """The whole context, or `None` if it is empty. The first reading may copy the ids."""
+        if self.head is None or self.head["type"] == "multimodal" or not self.tail:
+            return self.head
+        return with_salt(_join_text(self.head, _token_inputs(self.tail)), self.cache_salt)
+
+    @property
+    def length(self) -> int:
+        """The number of positions. It costs nothing, unlike `inputs`."""
+        return 0 if self.head is None else len(ids_of(self.head)) + len(self.tail)
+
+    @property
+    def has_tensors(self) -> bool:
+        return self.head is not None and "mm_kwargs" in self.head
 
 
 def extend(
@@ -53,10 +74,9 @@ def extend(
     reply follows the chunk. The other options are those of `Pipeline.prepare`.
     """
     _require_decoder_only(pipeline)
-    before = context.inputs
-    used = len(ids_of(before)) if before else 0
+    before = context.head
     limit = pipeline.model.max_model_len if limit is None else limit
-    budget = budget_for(limit, max_length, truncate, used)
+    budget = budget_for(limit, max_length, truncate, context.length)
     with pipeline.rollback_on_error():
         request, plugin = pipeline.run_plugin(checked, "")
         if is_pair(request):
@@ -73,23 +93,54 @@ def extend(
         chunk, chat, state = prepare_decoder_only(pipeline, request, budget, "", with_tensors, end)
         if chat is None and context.chat is not None:
             # A chunk that is not a chat counts as text of the assistant.
-            state = pipeline.chat.record_reply(context.chat, unexpanded_ids_of(chunk))
-        whole = with_salt(_join(pipeline, before, chunk, with_tensors), salt)
+            state = context.chat.with_reply_ids(unexpanded_ids_of(chunk))
+        added = chunk
+        if context.tail and chunk["type"] == "multimodal":
+            before = context.inputs
+        elif context.tail:
+            added = join_inputs(pipeline, _token_inputs(context.tail), chunk, with_tensors)
+        whole = with_salt(join_inputs(pipeline, before, added, with_tensors), salt)
         return Context(whole, salt, state), Prepared(chunk, chat, plugin)
 
 
+def open_reply(pipeline: Pipeline, context: Context) -> Context:
+    """The context ready to be sampled from: a chat that was prefilled gets a generation prompt."""
+    if context.chat is None or context.chat.reply is not None or not context.chat.entries:
+        return context
+    return extend(pipeline, context, {"messages": []}, with_tensors=context.has_tensors)[0]
+
+
 def append_reply(pipeline: Pipeline, context: Context, token_ids: Sequence[int]) -> Context:
-    """Append sampled ids exactly as they are."""
-    ids = list(token_ids)
-    before = context.inputs
-    if before is not None and before["type"] == "multimodal":
-        _check_reply_has_no_placeholder(pipeline, ids)
-    state = None if context.chat is None else pipeline.chat.record_reply(context.chat, ids)
-    if ids:
-        with_tensors = before is not None and "mm_kwargs" in before
-        joined = _join(pipeline, before, {"type": "token", "prompt_token_ids": ids}, with_tensors)
-        before = with_salt(joined, context.cache_salt)
-    return Context(before, context.cache_salt, state)
+    """Append sampled ids exactly as they are. A second call goes on with the same reply."""
+    if not token_ids:
+        return context
+    head, salt = context.head, context.cache_salt
+    state = context.chat and context.chat.with_reply_ids(token_ids)
+    if head is not None and head["type"] == "multimodal":
+        _check_reply_has_no_placeholder(pipeline, token_ids)
+    elif head is not None and "token_type_ids" not in head:
+        return Context(head, salt, state, (*context.tail, *token_ids))
+    joined = join_inputs(pipeline, head, _token_inputs(token_ids), context.has_tensors)
+    return Context(with_salt(joined, salt), salt, state)
+
+
+def slice_context(
+    pipeline: Pipeline, context: Context, start: int, stop: int, with_tensors: bool
+) -> DecoderOnlyInputs | None:
+    """The inputs between two positions that cut no media item, or `None` if there are none."""
+    if (inputs := context.inputs) is None or start == stop:
+        return None
+    if inputs["type"] == "multimodal":
+        return pipeline.media.slice(inputs, start, stop, with_tensors)
+    part = inputs.copy()
+    if "prompt_token_ids" in part:
+        part["prompt_token_ids"] = part["prompt_token_ids"][start:stop]
+    if "token_type_ids" in part:
+        part["token_type_ids"] = part["token_type_ids"][start:stop]
+    if part["type"] == "token":
+        return part
+    part["prompt_embeds"] = part["prompt_embeds"][start:stop]
+    return without_unused_rows(part)
 
 
 def restore(
@@ -123,7 +174,7 @@ def _require_decoder_only(pipeline: Pipeline) -> None:
         )
 
 
-def _check_reply_has_no_placeholder(pipeline: Pipeline, ids: list[int]) -> None:
+def _check_reply_has_no_placeholder(pipeline: Pipeline, ids: Sequence[int]) -> None:
     """Engines locate media items by their placeholder ids, so an extra one would shift them."""
     if stray := pipeline.media.reserved_ids.intersection(ids):
         token = min(stray)
@@ -136,7 +187,7 @@ def _check_reply_has_no_placeholder(pipeline: Pipeline, ids: list[int]) -> None:
 
 
 def _session_salt(context: Context, given: str | None) -> str | None:
-    is_fixed = context.inputs is not None or context.cache_salt is not None
+    is_fixed = context.head is not None or context.cache_salt is not None
     if is_fixed and given not in (None, context.cache_salt):
         has = "another one" if context.cache_salt else "none"
         raise InputError(
@@ -146,7 +197,7 @@ def _session_salt(context: Context, given: str | None) -> str | None:
     return context.cache_salt or given
 
 
-def _join(
+def join_inputs(
     pipeline: Pipeline,
     first: DecoderOnlyInputs | None,
     second: DecoderOnlyInputs,
@@ -155,19 +206,29 @@ def _join(
     joined: DecoderOnlyInputs
     if first is None:
         joined = second.copy()
-    elif first["type"] == "token" and second["type"] == "token":
-        joined = _join_tokens(first, second)
-    elif "token_type_ids" in first or "token_type_ids" in second:
+    elif first["type"] != second["type"] and "token_type_ids" in {*first, *second}:
         raise InputError("one session cannot hold both token_type_ids and embeddings or media")
+    elif first["type"] != "multimodal" and second["type"] != "multimodal":
+        joined = _join_text(first, second)
     elif first["type"] != "embeds" and second["type"] != "embeds":
         joined = pipeline.media.join(first, second, with_tensors=with_tensors).copy()
-    elif first["type"] != "multimodal" and second["type"] != "multimodal":
-        joined = _join_embeddings(first, second)
     else:
         raise InputError("one session cannot hold both embeddings and media")
     # The count of truncated tokens describes one chunk, and not the whole context.
     joined.pop("truncated_tokens", None)
     return joined
+
+
+def _token_inputs(ids: Sequence[int]) -> TokenInputs:
+    return {"type": "token", "prompt_token_ids": list(ids)}
+
+
+def _join_text(
+    first: TokenInputs | EmbedsInputs, second: TokenInputs | EmbedsInputs
+) -> TokenInputs | EmbedsInputs:
+    if first["type"] == "token" and second["type"] == "token":
+        return _join_tokens(first, second)
+    return _join_embeddings(first, second)
 
 
 def _join_tokens(first: TokenInputs, second: TokenInputs) -> TokenInputs:

@@ -12,7 +12,8 @@ from promptwire.preprocess._chat.render import (
     after_sentinel,
 )
 from promptwire.preprocess._chat.replies import ParsedMessage, ReplyParser
-from promptwire.preprocess._chat.turns.state import ChatState, Reply
+from promptwire.preprocess._chat.turns.conversation import reply_text
+from promptwire.preprocess._chat.turns.state import ChatState
 
 
 def matches_template(
@@ -79,13 +80,16 @@ def _conversations(
     template: ChatTemplate, parser: ReplyParser, state: ChatState, eos_ids: Sequence[int]
 ) -> Iterator[list[Message]]:
     """The conversation with each reply as plain content, and then with each reply parsed."""
-    dummies, replies = list(state.messages), list(state.replies)
+    dummies, replies = (
+        state.messages,
+        [(i, e.reply) for i, e in enumerate(state.history) if e.reply],
+    )
     if state.reply is not None and not state.reply.is_empty:
         replies.append((len(dummies), state.reply))
         dummies.append({"role": "assistant"})
     messages, opening = list(dummies), _answer_opening(template, state.options)
     for index, reply in replies:
-        content = _content(template, reply, eos_ids).removeprefix(opening)
+        content = reply_text(template, reply, eos_ids).removeprefix(opening)
         messages[index] = template.adapter.message("assistant", content)
     yield messages
 
@@ -118,13 +122,3 @@ def _answer_opening(template: ChatTemplate, options: Options) -> str:
     prompt = template.try_render(chat[:1], options, generation=True) or ""
     before = (template.try_render(chat, options) or "").partition(SENTINEL)[0]
     return before[len(prompt) :] if before.startswith(prompt) else ""
-
-
-def _content(template: ChatTemplate, reply: Reply, eos_ids: Sequence[int]) -> str:
-    """A reply's text without the tokens that end it."""
-    ends = template.end_tokens
-    closing = ends.stop_tokens.union(ends.answer.closing_tokens)
-    ids = list(reply.ids)
-    while ids and (ids[-1] in eos_ids or template.controls.texts.get(ids[-1]) in closing):
-        ids.pop()
-    return reply.prefill + template.tokenizer.decode(ids, skip_special_tokens=False)

@@ -20,8 +20,9 @@ from promptwire.preprocess._chat.render import (
     with_arguments,
 )
 from promptwire.preprocess._chat.replies import ReplyParser
+from promptwire.preprocess._chat.turns.entry import Reply
 from promptwire.preprocess._chat.turns.overlap import last_control_token, remove_overlap
-from promptwire.preprocess._chat.turns.state import ChatState, Reply
+from promptwire.preprocess._chat.turns.state import ChatState
 
 _DUMMY_TEXT = "..."
 _MESSAGE_TAG = SENTINEL[::-1]
@@ -31,10 +32,10 @@ _UNKNOWN_NAME = f"tool_{_UNKNOWN_ID}"
 
 def continue_chat(
     parser: ReplyParser, state: ChatState, chunk: Chunk
-) -> tuple[str, tuple[Message, ...]]:
-    """The masked text to append, and the history, with a dummy message for a reply that ended."""
+) -> tuple[str, Message | None]:
+    """The masked text to append, and a dummy message for the reply that it ends, if any."""
     if (reply := state.reply) is None:
-        return _text_after_message(state, chunk), state.messages
+        return _text_after_message(state, chunk), None
 
     template, role = chunk.template, chunk.messages[0]["role"]
     ends = template.end_tokens
@@ -46,7 +47,7 @@ def continue_chat(
         history = [*state.messages, template.adapter.message("assistant", SENTINEL)]
         text, end = _text_after_sentinel(state, history, chunk), ends.answer
         dummy = template.adapter.message("assistant", _DUMMY_TEXT)
-    return remove_overlap(template, reply, text, end, role), (*state.messages, dummy)
+    return remove_overlap(template, reply, text, end, role), dummy
 
 
 def text_to_withhold(template: ChatTemplate, messages: Sequence[Message], options: Options) -> str:
@@ -71,10 +72,10 @@ def _text_after_message(state: ChatState, chunk: Chunk) -> str:
     text = _text_after_sentinel(state, history, chunk)
     ending = ending.removesuffix(state.withheld)
     if not text.startswith(ending):
+        role = chunk.messages[0]["role"] if chunk.messages else "assistant"
         raise InputError(
             f"the chat template ends a {history[-1]['role']} message with {ending!r} when it is "
-            f"the last, but not when a {chunk.messages[0]['role']} message follows; send both in "
-            "one chunk"
+            f"the last, but not when a {role} message follows; send both in one chunk"
         )
     return text[len(ending) :]
 

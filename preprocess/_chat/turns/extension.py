@@ -3,10 +3,13 @@
 import dataclasses
 
 from promptwire.inputs import InputError
+from promptwire.inputs._checks import CheckedChat
 from promptwire.preprocess._chat.render import Chunk, ModelTemplates, text_of
 from promptwire.preprocess._chat.replies import ReplyParser
 from promptwire.preprocess._chat.turns.continuation import continue_chat, text_to_withhold
-from promptwire.preprocess._chat.turns.state import ChatState, Reply
+from promptwire.preprocess._chat.turns.entry import Entry, Reply
+from promptwire.preprocess._chat.turns.items import without_items
+from promptwire.preprocess._chat.turns.state import ChatState
 
 _PROMPT_TAIL_CHARS = 160
 
@@ -16,32 +19,39 @@ def extend_chat(
     parser: ReplyParser,
     state: ChatState | None,
     chunk: Chunk,
+    chat: CheckedChat,
     first: bool,
 ) -> tuple[list[int], ChatState]:
     """The ids that a session appends for a chunk, and the new state. See `ChatRenderer.extend`."""
     template, encoder = chunk.template, chunk.template.encoder
     if state is None:
-        state = ChatState(template=template.jinja.digest, options=chunk.options, first=first)
-        text, history = chunk.render(), state.messages
-    elif state.template == template.jinja.digest:
-        text, history = continue_chat(parser, state, chunk)
-    else:
+        state = ChatState(template=template.jinja.digest, all_options=(chunk.options,), first=first)
+    elif state.template != template.jinja.digest:
         raise InputError(
             "this session was begun with another chat template; open the model with that "
             "one, and give any tools with the first turn"
         )
+    history = state.history if state.has_begun else state.preamble
+    if state.has_begun:
+        text, dummy = continue_chat(parser, state, chunk)
+        if dummy is not None:
+            history += (Entry(dummy, reply=state.reply, options=len(state.all_options) - 1),)
+    else:
+        text = chunk.render([entry.message for entry in history])
 
-    messages, withheld = (*history, *chunk.messages), ""
-    reply = _open_reply(chunk, text)
-    if chunk.continue_final:
-        messages = messages[:-1]
-    elif not chunk.generation and not chunk.generate:
-        ending = text_to_withhold(template, messages, chunk.options)
-        text, withheld = (
-            (text.removesuffix(ending), ending) if text.endswith(ending) else (text, "")
-        )
+    all_options = state.all_options + (() if chunk.options == state.options else (chunk.options,))
+    entries = _entries(chunk, chat, len(all_options) - 1)
+    reply, withheld = _open_reply(chunk, text), ""
+    if reply is not None and chunk.continue_final:
+        final = entries.pop()
+        reply = reply._replace(continued=final.given or final.message)
+    history += tuple(entries)
+    if reply is None and not chunk.generate:
+        ending = text_to_withhold(template, [entry.message for entry in history], chunk.options)
+        if text.endswith(ending):
+            text, withheld = text.removesuffix(ending), ending
 
-    if state.messages:
+    if state.has_begun:
         ids = encoder.encode_after(state.last_id, text, trusted=chunk.trusted)
     elif first:
         ids = templates.with_bos(encoder.encode(text, trusted=chunk.trusted))
@@ -49,16 +59,22 @@ def extend_chat(
         ids = encoder.encode_after(
             None, text.removeprefix(template.leading_bos), trusted=chunk.trusted
         )
-    closed = () if state.reply is None else ((len(state.messages), state.reply),)
     return ids, dataclasses.replace(
         state,
-        options=chunk.options,
-        messages=messages,
-        replies=state.replies + closed,
+        all_options=all_options,
+        history=history,
         reply=reply,
         withheld=withheld,
         last_id=ids[-1] if ids else state.last_id,
     )
+
+
+def _entries(chunk: Chunk, chat: CheckedChat, options: int) -> list[Entry]:
+    given = map(without_items, chat["messages"])
+    return [
+        Entry(adapted, None if original == adapted else original, None, chunk.trusted, options)
+        for adapted, original in zip(chunk.messages, given, strict=True)
+    ]
 
 
 def _open_reply(chunk: Chunk, text: str) -> Reply | None:

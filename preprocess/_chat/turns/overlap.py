@@ -5,7 +5,7 @@ import re
 
 from promptwire.inputs import InputError
 from promptwire.preprocess._chat.render import ChatTemplate, TurnEnd
-from promptwire.preprocess._chat.turns.state import Reply
+from promptwire.preprocess._chat.turns.entry import Reply
 
 _MAX_OVERLAP_IDS = 24
 _MAX_OVERLAP_CHARS = 256

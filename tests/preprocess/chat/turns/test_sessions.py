@@ -337,7 +337,10 @@ SAVED = json.loads((Path(__file__).parents[3] / "data" / "chat_state_v1.json").r
 def test_the_first_version_of_the_saved_state_still_opens():
     state = ChatState.from_json(SAVED)
     assert state.tools == [WEATHER_TOOL]
-    assert state.to_json() == SAVED
+    assert state.messages == SAVED["messages"]
+    assert state.history[1].reply.ids == (39, 72)
+    assert state.reply.ids == (45, 78)
+    assert ChatState.from_json(state.to_json()) == state
 
 
 @pytest.mark.parametrize("key", SAVED)
