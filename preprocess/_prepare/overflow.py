@@ -45,6 +45,7 @@ def drop_oldest_turns(
         following: The chunk that comes next. A chat keeps its last turn for anything but a user's
             message. Without it, the chat keeps a last turn that waits for an answer or a result.
     """
+    shorter: Context | None
     if context.chat is None:
         shorter = _latest_text(pipeline, context, turn_starts, room, with_tensors)
     else:
