@@ -62,6 +62,11 @@ class ChatState:
         return [entry.message for entry in self.history]
 
     @property
+    def replies(self) -> list[tuple[int, Reply]]:
+        """Each finished reply, with its index in the history."""
+        return [(i, entry.reply) for i, entry in enumerate(self.history) if entry.reply]
+
+    @property
     def has_begun(self) -> bool:
         """Whether any of the chat has been rendered."""
         return bool(self.history) or self.reply is not None
