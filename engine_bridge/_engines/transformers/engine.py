@@ -57,9 +57,7 @@ class TransformersEngine:
         extra = checked_extra_args(request, self._info.vocab_size)
         grammar = None
         if params.structured_outputs is not None:
-            grammar = await asyncio.to_thread(
-                self._grammars.compile, params.structured_outputs, params.stop_token_ids
-            )
+            grammar = await self._grammars.compile(params.structured_outputs, params.stop_token_ids)
         if params.lora_adapter is not None:
             files = await asyncio.to_thread(find_adapter, params.lora_adapter)
             network = await self._worker.call(self._adapters.network, network, files)

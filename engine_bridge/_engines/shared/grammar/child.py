@@ -2,7 +2,7 @@
 
 It is run as a script and imports nothing of promptwire, so that it starts quickly. Each line
 of input is a grammar, and each line of output is llguidance's error or "", both as JSON strings.
-A grammar that passes a limit ends the process with a signal.
+A grammar that exceeds a limit ends the process with a signal.
 """
 
 import contextlib

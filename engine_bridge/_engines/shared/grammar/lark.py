@@ -1,10 +1,18 @@
 """Writes a constraint in llguidance's Lark syntax, and translates llguidance's errors."""
 
+import functools
 import json
 import re
 from collections.abc import Iterable
 
 from promptwire.inputs import InputError, StructuredOutputs
+
+# Without a limit, a small model can write whitespace until its tokens run out.
+_MAX_BLANKS = 24
+_BLANK = r"[ \t\r\n]"
+_LAYOUT_OPTIONS = {"whitespace_flexible", "whitespace_pattern", "item_separator", "key_separator"}
+# llguidance 1.7 allocates for each required item, and a server may run it even if we do not.
+_MAX_MIN_ITEMS = 1_000_000
 
 
 def lark_grammar(spec: StructuredOutputs, added_tokens: Iterable[str] = ()) -> str:
@@ -12,9 +20,10 @@ def lark_grammar(spec: StructuredOutputs, added_tokens: Iterable[str] = ()) -> s
     from llguidance import regex_to_lark
 
     if spec.json is not None:
-        schema = json.loads(spec.json)
-        # Without a limit, a small model can write whitespace until its tokens run out.
-        schema.setdefault("x-guidance", {"whitespace_pattern": r"[ \t\r\n]{1,24}"})
+        schema = json.loads(spec.json, object_hook=_check_min_items)
+        options = schema.setdefault("x-guidance", {})
+        if isinstance(options, dict) and _LAYOUT_OPTIONS.isdisjoint(options):
+            options.update(_limited_whitespace())
         rule = f"%json {json.dumps(schema)}"
     elif spec.regex is not None:
         rule = f"/{regex_to_lark(spec.regex, 'dw')}/"  # \d and \w are ASCII, as on vLLM
@@ -34,3 +43,28 @@ def grammar_error(spec: StructuredOutputs, problem: str) -> InputError:
     cause = re.split(r"<state>|\n *\d+ \|", re.sub(r"^at \d+\(\d+\): ", "", problem))[0]
     cause = " ".join(cause.replace("NoExtensionBias", "no text can match it").split())
     return InputError(f"structured_outputs.{kind} cannot be used: {cause[:400]}")
+
+
+def _check_min_items(node: dict[str, object]) -> dict[str, object]:
+    if isinstance(count := node.get("minItems"), int | float) and count > _MAX_MIN_ITEMS:
+        raise InputError(
+            f"structured_outputs.json cannot be used: minItems may be at most {_MAX_MIN_ITEMS:,}"
+        )
+    return node
+
+
+@functools.cache
+def _limited_whitespace() -> dict[str, str | bool]:
+    """The options with which the installed llguidance limits the blanks in a row."""
+    from llguidance import LLMatcher, LLTokenizer
+
+    probe = 'start: %json {"type": "array", "x-guidance": {"whitespace_pattern": " "}}'
+    if LLMatcher(LLTokenizer("byte"), probe, log_level=0).validate_tokens(list(b"[  ")) < 3:
+        return {"whitespace_pattern": f"{_BLANK}{{1,{_MAX_BLANKS}}}"}
+    # llguidance 1.7 lets the pattern repeat. Only as part of a separator are blanks counted.
+    blanks = f"{_BLANK}{{0,{_MAX_BLANKS}}}"
+    return {
+        "whitespace_flexible": False,
+        "item_separator": f",{blanks}",
+        "key_separator": f":{blanks}",
+    }

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,13 +14,15 @@ from typing import Literal
 from promptwire.inputs import EngineError
 
 _MEMORY_MIB = 512
+# What llguidance says when a grammar exceeds one of its own limits.
+_LLGUIDANCE_LIMIT = re.compile(r"too (big|complex|expensive|large|many)|fuel", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
     """What a grammar did to the compiler. It depends on the grammar, and not on the load."""
 
-    outcome: Literal["compiled", "refused", "out_of_time", "too_large"]
+    outcome: Literal["compiled", "invalid", "out_of_time", "too_large"]
     problem: str = ""
 
 
@@ -55,8 +58,9 @@ class CompilerProcess:
             requests.flush()
         if not (answer := answers.readline()):
             return self._cause_of_end(self._process.wait())
-        problem = json.loads(answer)
-        return Verdict("refused" if problem else "compiled", problem)
+        if not (problem := json.loads(answer)):
+            return Verdict("compiled")
+        return Verdict("too_large" if _LLGUIDANCE_LIMIT.search(problem) else "invalid", problem)
 
     def kill(self) -> None:
         self._process.kill()
@@ -73,5 +77,6 @@ class CompilerProcess:
             limit = f"{_MEMORY_MIB} MiB of memory"
             return Verdict("too_large", f"compiling it takes more than {limit}; simplify it")
         if status in (-signal.SIGSEGV, -signal.SIGBUS):
-            return Verdict("too_large", "it is nested too deeply, counting each $ref; flatten it")
+            cause = "it is nested too deeply, counting each $ref, or an object has too many keys"
+            return Verdict("too_large", f"{cause}; simplify it")
         raise EngineError(f"the process that checks grammars ended with status {status}; try again")

@@ -1,6 +1,7 @@
 """A queue of grammars that wait for one child process, with a cache of its verdicts."""
 
 import asyncio
+import atexit
 import collections
 import contextlib
 import dataclasses
@@ -36,6 +37,7 @@ class TrialQueue:
         self._verdicts: collections.OrderedDict[bytes, Verdict] = collections.OrderedDict()
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
+        atexit.register(self._close_process)
 
     def _reset(self) -> None:
         self._changed = threading.Condition()
@@ -45,7 +47,7 @@ class TrialQueue:
         self._has_thread = False
 
     async def verdict(self, spec: StructuredOutputs) -> Verdict:
-        """Wait for a grammar's verdict. Cancelling the call ends the work."""
+        """Wait for a grammar's verdict. Cancelling the call kills the process that is trying it."""
         trial = _Trial(spec, hashlib.sha256(repr(vars(spec)).encode()).digest())
         with self._changed:
             if known := self._cached(trial.key):

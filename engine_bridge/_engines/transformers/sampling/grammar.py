@@ -1,28 +1,41 @@
 """Structured output. llguidance decides which tokens may come next."""
 
-import json
+import asyncio
 import math
-import re
 import threading
+from collections import OrderedDict
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
-from promptwire.inputs import EngineError, InputError, StructuredOutputs, UnsupportedError
-from promptwire.inputs._system import needs_extra
+from promptwire.engine_bridge._engines.shared.grammar import (
+    check_grammar,
+    grammar_error,
+    lark_grammar,
+)
+from promptwire.inputs import StructuredOutputs, UnsupportedError
 from promptwire.preprocess import ModelInfo
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
+_CACHED_MATCHERS = 32
+
 
 class Grammar:
-    """The state of one reply in its grammar."""
+    """The state of one reply in its grammar.
 
-    def __init__(self, matcher: "LLMatcher", end_id: int, stop_ids: Sequence[int]) -> None:
+    llguidance limits the work of each step. A grammar that exceeds this raises `InputError`.
+    """
+
+    def __init__(
+        self, spec: StructuredOutputs, matcher: "LLMatcher", end_id: int, stop_ids: Sequence[int]
+    ) -> None:
+        self._spec = spec
         self._matcher = matcher
         self._end_id = end_id
         self._stop_ids = list(stop_ids)
@@ -54,11 +67,11 @@ class Grammar:
 
     def _raise_error(self) -> None:
         if self._matcher.is_error():
-            raise EngineError(f"structured_outputs failed: {_brief(self._matcher.get_error())}")
+            raise grammar_error(self._spec, self._matcher.get_error())
 
 
 class GrammarCompiler:
-    """A thread-safe compiler of `StructuredOutputs` for one model.
+    """Compiles `StructuredOutputs` for one model, on threads that nothing else needs.
 
     The first use indexes the vocabulary, which takes about a second.
     """
@@ -69,41 +82,33 @@ class GrammarCompiler:
         self._index: LLTokenizer | None = None
         self._added_tokens: list[str] = []
         self._lock = threading.Lock()
+        self._matchers: OrderedDict[StructuredOutputs, LLMatcher] = OrderedDict()
+        self._quick_thread = ThreadPoolExecutor(1, "promptwire-grammar")
+        self._slow_thread = ThreadPoolExecutor(1, "promptwire-grammar")
 
-    def compile(self, spec: StructuredOutputs, stop_ids: Sequence[int]) -> Grammar:
-        with needs_extra("structured", "Structured output"):
-            from llguidance import LLMatcher
-        index = self._indexed()
-        kind = next(name for name, value in vars(spec).items() if value is not None)
-        try:
-            matcher = LLMatcher(index, self._lark(spec), log_level=0)
-            matcher.compute_bitmask()  # A grammar that nothing matches fails only here.
-            problem = matcher.get_error().replace("NoExtensionBias", "no text can match it")
-        except ValueError as error:
-            problem = str(error)
-        if problem:
-            raise InputError(f"structured_outputs.{kind} cannot be used: {_brief(problem)}")
-        return Grammar(matcher, index.eos_token, stop_ids)
-
-    def _lark(self, spec: StructuredOutputs) -> str:
-        """The constraint as a grammar in llguidance's Lark syntax."""
-        from llguidance import regex_to_lark
-
-        if spec.json is not None:
-            schema = json.loads(spec.json)
-            # Without a limit, a small model can write whitespace until its tokens run out.
-            schema.setdefault("x-guidance", {"whitespace_pattern": r"[ \t\r\n]{1,24}"})
-            rule = f"%json {json.dumps(schema)}"
-        elif spec.regex is not None:
-            rule = f"/{regex_to_lark(spec.regex, 'dw')}/"  # \d and \w are ASCII, as on vLLM
+    async def compile(self, spec: StructuredOutputs, stop_ids: Sequence[int]) -> Grammar:
+        """A new reply's grammar. Call it on the engine's event loop."""
+        if spec in self._matchers:
+            self._matchers.move_to_end(spec)
+            matcher = self._matchers[spec].deep_copy()
+        elif await check_grammar(spec):  # It is slow to compile, so it may be too large to keep.
+            matcher = await asyncio.wrap_future(self._slow_thread.submit(self._matcher, spec))
         else:
-            texts = (json.dumps(choice, ensure_ascii=False) for choice in spec.choice or ())
-            rule = "TEXT\nTEXT: " + " | ".join(texts).replace("\x7f", r"\u007f")
-        # Where the text is forced, llguidance allows only the tokenizer's own ids for it.
-        # If that text spells a special token, the grammar then refuses the token's id.
-        plain = rule.replace("\\", "")
-        spelt = any(token in plain for token in self._added_tokens)
-        return f"%llguidance {json.dumps({'no_forcing': spelt})}\nstart: {rule}"
+            matcher = await asyncio.wrap_future(self._quick_thread.submit(self._matcher, spec))
+            self._matchers[spec] = matcher.deep_copy()
+            if len(self._matchers) > _CACHED_MATCHERS:
+                self._matchers.popitem(last=False)
+        return Grammar(spec, matcher, self._indexed().eos_token, stop_ids)
+
+    def _matcher(self, spec: StructuredOutputs) -> "LLMatcher":
+        from llguidance import LLMatcher
+
+        index = self._indexed()
+        matcher = LLMatcher(index, lark_grammar(spec, self._added_tokens), log_level=0)
+        matcher.compute_bitmask()  # The first mask may be the costliest, and can fail too.
+        if matcher.is_error():
+            raise grammar_error(spec, matcher.get_error())
+        return matcher
 
     def _indexed(self) -> "LLTokenizer":
         from llguidance.hf import from_tokenizer
@@ -120,9 +125,3 @@ class GrammarCompiler:
                         f"structured output does not work with this model's tokenizer: {error}"
                     ) from error
             return self._index
-
-
-def _brief(message: str) -> str:
-    """Shorten an error of llguidance: drop the parser state and the positions in our grammar."""
-    cause = re.split(r"<state>|\n *\d+ \|", re.sub(r"^at \d+\(\d+\): ", "", message))[0]
-    return " ".join(cause.split())[:400]
