@@ -27,11 +27,13 @@ def assert_answered_or_refused(client, kind, value):
     assert ask(client, "regex", "ok").json() == {"generated_text": "ok"}
 
 
+@pytest.mark.slow
 @given(schemas)
 def test_any_schema_is_answered_or_refused(client, schema):
     assert_answered_or_refused(client, "json", schema)
 
 
+@pytest.mark.slow
 @given(regexes)
 @example("(.{0,100}[a-e]){200}")
 def test_any_regex_is_answered_or_refused(client, regex):
@@ -51,7 +53,7 @@ def test_a_grammar_past_a_limit_is_a_validation_error(client, kind, value):
     assert (response.status_code, response.json()["error_type"]) == (422, "validation")
 
 
-def test_a_limit_that_is_reached_during_a_stream_is_its_last_event(client):
-    *tokens, last = events(ask(client, "regex", TOO_COMPLEX_LATER, "/generate_stream"))
-    assert tokens
-    assert last["error_type"] == "validation"
+def test_a_limit_that_is_reached_during_a_stream_ends_only_that_stream(client):
+    for _ in range(2):
+        *tokens, last = events(ask(client, "regex", TOO_COMPLEX_LATER, "/generate_stream"))
+        assert (len(tokens), last["error_type"]) == (3, "validation")

@@ -3,7 +3,6 @@
 import asyncio
 import math
 import threading
-from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, cast
@@ -22,8 +21,6 @@ from promptwire.preprocess import ModelInfo
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
-
-_CACHED_MATCHERS = 32
 
 
 class Grammar:
@@ -82,33 +79,23 @@ class GrammarCompiler:
         self._index: LLTokenizer | None = None
         self._added_tokens: list[str] = []
         self._lock = threading.Lock()
-        self._matchers: OrderedDict[StructuredOutputs, LLMatcher] = OrderedDict()
         self._quick_thread = ThreadPoolExecutor(1, "promptwire-grammar")
         self._slow_thread = ThreadPoolExecutor(1, "promptwire-grammar")
 
     async def compile(self, spec: StructuredOutputs, stop_ids: Sequence[int]) -> Grammar:
-        """A new reply's grammar. Call it on the engine's event loop."""
-        if spec in self._matchers:
-            self._matchers.move_to_end(spec)
-            matcher = self._matchers[spec].deep_copy()
-        elif await check_grammar(spec):  # It is slow to compile, so it may be too large to keep.
-            matcher = await asyncio.wrap_future(self._slow_thread.submit(self._matcher, spec))
-        else:
-            matcher = await asyncio.wrap_future(self._quick_thread.submit(self._matcher, spec))
-            self._matchers[spec] = matcher.deep_copy()
-            if len(self._matchers) > _CACHED_MATCHERS:
-                self._matchers.popitem(last=False)
-        return Grammar(spec, matcher, self._indexed().eos_token, stop_ids)
+        thread = self._slow_thread if await check_grammar(spec) else self._quick_thread
+        return await asyncio.wrap_future(thread.submit(self._compile, spec, stop_ids))
 
-    def _matcher(self, spec: StructuredOutputs) -> "LLMatcher":
+    def _compile(self, spec: StructuredOutputs, stop_ids: Sequence[int]) -> Grammar:
         from llguidance import LLMatcher
 
         index = self._indexed()
+        # Matchers are not cached: even a `deep_copy` shares its lexer, and the lexer's errors.
         matcher = LLMatcher(index, lark_grammar(spec, self._added_tokens), log_level=0)
         matcher.compute_bitmask()  # The first mask may be the costliest, and can fail too.
         if matcher.is_error():
             raise grammar_error(spec, matcher.get_error())
-        return matcher
+        return Grammar(spec, matcher, index.eos_token, stop_ids)
 
     def _indexed(self) -> "LLTokenizer":
         from llguidance.hf import from_tokenizer
