@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from typing import Self, Unpack, cast
@@ -29,11 +30,14 @@ from promptwire.engine_bridge._results import Delta, Result
 from promptwire.engine_bridge._session import (
     AsyncSession,
     Chunks,
+    OnOverflow,
+    SessionOptions,
     Transcript,
     TurnCalls,
     check_session,
     is_chunks,
-    load_transcript,
+    load_session,
+    warn_if_no_logprobs,
 )
 from promptwire.engine_bridge._weights import WeightSource
 from promptwire.inputs import (
@@ -48,7 +52,6 @@ from promptwire.inputs import (
 from promptwire.inputs._system import Tensor
 from promptwire.inputs._system.concurrency import all_or_none, off_loop
 from promptwire.inputs._values import (
-    check_bool,
     check_ids,
     check_name,
     check_text,
@@ -57,7 +60,7 @@ from promptwire.inputs._values import (
     describe,
 )
 from promptwire.preprocess import InputPreprocessor
-from promptwire.preprocess._prepare import Context, Side
+from promptwire.preprocess._prepare import Side
 
 # Enough to keep any engine's batch full, without a task for each of a million prompts.
 _BATCH_IN_FLIGHT = 1024
@@ -183,7 +186,7 @@ class AsyncBridge:
         """
         calls = TurnCalls(self._lifecycle, prompt, params, max_length, truncate)
         if is_chunks(prompt):
-            session = AsyncSession(self._lifecycle, Transcript(Context()), pin=False)
+            session = AsyncSession(self._lifecycle, Transcript.empty(), SessionOptions())
             return session._generate(calls, then_close=True)
 
         async def run() -> AsyncGenerator[Delta, None]:
@@ -390,19 +393,30 @@ class AsyncBridge:
         """Let the running requests end, then empty the engine's prefix cache."""
         await (await self._control("reset_cache")).reset_cache()
 
-    def session(self, cache_salt: str | None = None, *, pin: bool = False) -> AsyncSession:
+    def session(
+        self,
+        cache_salt: str | None = None,
+        *,
+        pin: bool = False,
+        seed: int | None = None,
+        on_overflow: OnOverflow = "error",
+    ) -> AsyncSession:
         """A new session.
 
         Args:
             cache_salt: Keeps the session's caches apart from those of every other salt.
             pin: Have the engine keep the session's KV cache between turns.
+            seed: Gives each turn and each fork a seed of its own, so that they draw different
+                noise and the whole tree of forks repeats. A turn's own seed is mixed in.
+            on_overflow: What a turn does that would not fit: `"error"` raises
+                `ContextLengthError`, and `"drop_oldest_turns"` starts a new segment.
 
         Raises:
             UnsupportedError: The model has an encoder, or the engine cannot pin.
         """
         if cache_salt is not None:
             cache_salt = check_name(cache_salt, "cache_salt")
-        return self._session(Transcript(Context(cache_salt=cache_salt)), pin)
+        return self._session(Transcript.empty(cache_salt), SessionOptions(pin, seed, on_overflow))
 
     async def load_session(
         self, path: str | os.PathLike[str], *, pin: bool = False
@@ -415,14 +429,17 @@ class AsyncBridge:
         runner = await self._lifecycle.start()
         check_session(runner, pin=pin)
         with_tensors = runner.planner.with_tensors
-        transcript = await off_loop(load_transcript, path, runner.pipeline, with_tensors)
-        return self._session(transcript, pin)
+        transcript, options = await off_loop(load_session, path, runner.pipeline, with_tensors)
+        return self._session(transcript, dataclasses.replace(options, pin=pin))
 
-    def _session(self, transcript: Transcript, pin: bool) -> AsyncSession:
-        check_bool(pin, "pin")
-        if self._lifecycle.runner is not None:
-            check_session(self._lifecycle.runner, pin=pin)
-        return AsyncSession(self._lifecycle, transcript, pin=pin)
+    def _session(self, transcript: Transcript, options: SessionOptions) -> AsyncSession:
+        session = AsyncSession(self._lifecycle, transcript, options)
+        if (runner := self._lifecycle.runner) is None:
+            session._state.warns_at_start = True
+        else:
+            check_session(runner, pin=options.pin)
+            warn_if_no_logprobs(runner)
+        return session
 
     async def _control(self, feature: Feature) -> EngineControl:
         runner = await self._lifecycle.start()

@@ -16,7 +16,10 @@ from promptwire.engine_bridge._results import Delta
 from promptwire.engine_bridge._session import (
     AsyncSession,
     Chunks,
+    OnOverflow,
+    SessionOptions,
     SessionRecord,
+    Transcript,
     check_chunk,
     is_chunks,
 )
@@ -138,7 +141,10 @@ class Bridge(_AsyncAccess):
     ) -> Generator[Delta, None, None]:
         """Stream the reply to a prompt, or run a session over an iterable of `StreamingInput`."""
         if _runs_callers_code(prompt):
-            return self.session().generate(prompt, params, max_length=max_length, truncate=truncate)
+            session = AsyncSession(self._async._lifecycle, Transcript.empty(), SessionOptions())
+            return Session(self, session).generate(
+                prompt, params, max_length=max_length, truncate=truncate
+            )
         deltas = self._async.generate(prompt, params, max_length=max_length, truncate=truncate)
         return self.iterate(deltas)
 
@@ -148,9 +154,18 @@ class Bridge(_AsyncAccess):
         """What `bridge.preprocessor.preprocess` gives."""
         return self.preprocessor.preprocess(prompt, max_length=max_length, truncate=truncate)
 
-    def session(self, cache_salt: str | None = None, *, pin: bool = False) -> Session:
+    def session(
+        self,
+        cache_salt: str | None = None,
+        *,
+        pin: bool = False,
+        seed: int | None = None,
+        on_overflow: OnOverflow = "error",
+    ) -> Session:
         """A new session; see `AsyncBridge.session`."""
-        return Session(self, self._async.session(cache_salt, pin=pin))
+        return Session(
+            self, self._async.session(cache_salt, pin=pin, seed=seed, on_overflow=on_overflow)
+        )
 
     def load_session(self, path: str | os.PathLike[str], *, pin: bool = False) -> Session:
         """Continue a session that `session.save` wrote; see `AsyncBridge.load_session`."""
@@ -166,6 +181,7 @@ class Session(SessionRecord, _Wrapper[AsyncSession]):
         self._async, self._state = session, session._state
 
     complete = _blocking(AsyncSession.complete)
+    resume = _blocking(AsyncSession.resume)
 
     def generate(
         self,
@@ -195,9 +211,17 @@ class Session(SessionRecord, _Wrapper[AsyncSession]):
 
         return pull(prompt) if _runs_callers_code(prompt) else stream(prompt)
 
-    def fork(self) -> Session:
+    def interrupt(self) -> None:
+        """End the running turn, and keep its ids so far. Any thread may call this."""
+
+        async def interrupt() -> None:
+            self._async.interrupt()
+
+        self._loop.run(interrupt())
+
+    def fork(self, turns: int | None = None) -> Session:
         """A branch of this session; see `AsyncSession.fork`."""
-        return Session(self._bridge, self._async.fork())
+        return Session(self._bridge, self._async.fork(turns))
 
     def close(self) -> None:
         """Abort an open turn, and free what the engine keeps. The session's record stays."""

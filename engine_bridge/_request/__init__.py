@@ -10,7 +10,8 @@ from promptwire.engine_bridge._request.call import (
 from promptwire.engine_bridge._request.capability_check import require
 from promptwire.engine_bridge._request.control import EngineControl
 from promptwire.engine_bridge._request.likelihood import check_continuations, loglikelihood
-from promptwire.engine_bridge._request.plan import Plan, new_id, params_for
+from promptwire.engine_bridge._request.plan import Plan, least_room, new_id, params_for
+from promptwire.engine_bridge._request.reply import interrupted_delta
 from promptwire.engine_bridge._request.result import join_deltas
 from promptwire.engine_bridge._request.runner import Runner
 from promptwire.engine_bridge._request.stream import Stream
@@ -25,7 +26,9 @@ __all__ = [
     "Runner",
     "Stream",
     "check_continuations",
+    "interrupted_delta",
     "join_deltas",
+    "least_room",
     "loglikelihood",
     "new_id",
     "params_for",

@@ -54,11 +54,13 @@ class CallChecker:
         if isinstance(prompt, StreamingInput):
             params = params if prompt.sampling_params is None else prompt.sampling_params
             prompt = prompt.prompt
-        if params is None:
-            params = self.default_params
-        if not isinstance(params, SamplingParams):
+        own = self.check_params(params)
+        return Call(checked_request(prompt, path, self.limits), own, max_length, truncate, path)
+
+    def check_params(self, params: object) -> SamplingParams:
+        if not isinstance(params, SamplingParams | None):
             raise InputError(f"the parameters must be a SamplingParams, not {describe(params)}")
-        return Call(checked_request(prompt, path, self.limits), params, max_length, truncate, path)
+        return self.default_params if params is None else params
 
     def check_batch(
         self, prompts: object, params: object, max_length: int | None, truncate: Side | None

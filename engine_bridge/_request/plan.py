@@ -65,7 +65,8 @@ def params_for(prepared: Prepared, call: Call) -> SamplingParams:
     return call.params if plugin is None else plugin.sampling_params(call.params)
 
 
-def _least_room(params: SamplingParams) -> int:
+def least_room(params: SamplingParams) -> int:
+    """The positions that must be free after a prompt."""
     # With max_tokens=0 the engine still makes one token, to prefill, and the bridge drops it.
     needs_engine = params.max_tokens != 0 or params.prompt_logprobs is not None
     return max(int(needs_engine), params.min_tokens)
@@ -121,7 +122,7 @@ class Planner:
             return self._pipeline.model.max_model_len
         reply = 1 if params.max_tokens is None else params.max_tokens
         reply = min(reply, max(1, (self.context_limit - used) // 2))
-        return self.context_limit - max(reply, _least_room(params))
+        return self.context_limit - max(reply, least_room(params))
 
     def plan(
         self,
@@ -226,7 +227,7 @@ class Planner:
 
     def _max_reply_tokens(self, length: int, params: SamplingParams, path: str) -> int:
         room = self.context_limit - length
-        needed = _least_room(params)
+        needed = least_room(params)
         if room < needed:
             reply = f", and the reply needs at least {needed} more" if needed else ""
             raise ContextLengthError(

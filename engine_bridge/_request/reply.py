@@ -159,3 +159,17 @@ class ReplyReader:
             stop_reason=stop_reason,
             **prompt_fields,
         )
+
+
+def interrupted_delta(plan: Plan, tokenizer: TextTokenizer, delivered: Sequence[Delta]) -> Delta:
+    """The delta that ends a reply as "abort" after the delivered ones, with any text held back.
+
+    The stream's own reader may be further on, so a new one reads the delivered ids again.
+    """
+    if not plan.requests:
+        return Delta(text="", token_ids=[], turn=plan.turn, finish_reason="abort")
+    reader = ReplyReader(plan.requests[0], plan, tokenizer)
+    for delta in delivered:
+        ids, logprobs, top = delta.token_ids, delta.logprobs, delta.top_logprobs
+        reader.read(EngineOutput(token_ids=ids, logprobs=logprobs, top_logprobs=top), None)
+    return reader.finish("abort")

@@ -4,14 +4,21 @@ import sys
 
 from promptwire.engine_bridge._session import transcript
 from promptwire.engine_bridge._session.chunks import Chunks, TurnCalls, check_chunk, is_chunks
-from promptwire.engine_bridge._session.file import load_transcript
+from promptwire.engine_bridge._session.file import load_session
+from promptwire.engine_bridge._session.options import OnOverflow, SessionOptions
 from promptwire.engine_bridge._session.record import SessionRecord
-from promptwire.engine_bridge._session.session import AsyncSession, check_session
+from promptwire.engine_bridge._session.session import (
+    AsyncSession,
+    check_session,
+    warn_if_no_logprobs,
+)
 from promptwire.engine_bridge._session.transcript import Transcript, Turn
 
 __all__ = [
     "AsyncSession",
     "Chunks",
+    "OnOverflow",
+    "SessionOptions",
     "SessionRecord",
     "Transcript",
     "Turn",
@@ -19,7 +26,8 @@ __all__ = [
     "check_chunk",
     "check_session",
     "is_chunks",
-    "load_transcript",
+    "load_session",
+    "warn_if_no_logprobs",
 ]
 
 # Released pickles of a `Turn` name this module.

@@ -3,13 +3,16 @@
 import os
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from promptwire.engine_bridge._request import CallChecker, Runner
-from promptwire.engine_bridge._session.file import save_transcript
+from promptwire.engine_bridge._session.examples import conversation, training_examples
+from promptwire.engine_bridge._session.file import save_session
+from promptwire.engine_bridge._session.options import SessionOptions
 from promptwire.engine_bridge._session.transcript import Transcript, Turn
-from promptwire.inputs import DecoderOnlyInputs, unexpanded_ids_of
+from promptwire.inputs import DecoderOnlyInputs, ids_of, unexpanded_ids_of
 from promptwire.inputs._values import checks_keywords, copy_tree
+from promptwire.preprocess import TrainingExample
 from promptwire.preprocess._prepare import Pipeline
 
 
@@ -31,11 +34,17 @@ class SessionState:
 
     host: SessionHost
     transcript: Transcript
+    options: SessionOptions
+    warns_at_start: bool = False
+    """It was opened before its bridge had started, so its first turn has to warn of NaN."""
 
 
 @checks_keywords
 class SessionRecord:
-    """The finished turns of a session."""
+    """The finished turns of a session.
+
+    Once old turns were dropped, the lists by position describe the current context alone.
+    """
 
     _state: SessionState
 
@@ -50,7 +59,8 @@ class SessionRecord:
     @property
     def token_ids(self) -> list[int]:
         """The id at each position of the context, and -1 for an embedding row."""
-        return list(self._state.transcript.token_ids)
+        inputs = self._state.transcript.context.inputs
+        return [] if inputs is None else list(ids_of(inputs))
 
     @property
     def sampled_mask(self) -> list[bool]:
@@ -63,8 +73,29 @@ class SessionRecord:
         return self._state.transcript.logprobs()
 
     @property
+    def policy_versions(self) -> list[str | None]:
+        """For each position, the version of the weights that sampled it.
+
+        It is `None` where nothing was sampled, and before any `update_weights`.
+        """
+        return self._state.transcript.policy_versions()
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """A copy of the whole conversation, with its replies parsed and its dropped turns too."""
+        return conversation(self._state.host.pipeline(), self._state.transcript)
+
+    def training_examples(self) -> list[TrainingExample]:
+        """An example for each segment, in which the loss mask is the sampled ids.
+
+        Each sampled id is trained on in exactly one of them. `message_index` points into
+        `messages`. With media this may block, to make tensors that the engine did not need.
+        """
+        return list(training_examples(self._state.host.pipeline(), self._state.transcript))
+
+    @property
     def turns(self) -> list[Turn]:
-        """The finished turns, oldest first."""
+        """The finished turns of every segment, oldest first."""
         return list(self._state.transcript.turns)
 
     @property
@@ -81,4 +112,5 @@ class SessionRecord:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the finished turns to a JSON file, which `load_session` opens on any engine."""
-        save_transcript(self._state.transcript, self._state.host.pipeline(), path)
+        state = self._state
+        save_session(state.transcript, state.options, state.host.pipeline(), path)

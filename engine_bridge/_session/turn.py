@@ -1,75 +1,55 @@
 """A session's turn, from its start until it is kept or dropped."""
 
-from promptwire.engine_bridge._request import Call, Plan, Runner, Stream, params_for
-from promptwire.engine_bridge._results import Delta
-from promptwire.inputs import InputError, ids_of
-from promptwire.preprocess._prepare import Context, extend
+import dataclasses
+import math
 
-
-def plan_turn(
-    runner: Runner, call: Call, context: Context, session_id: str, pin: bool, streaming: bool
-) -> tuple[Plan, Context]:
-    """The plan for a turn, and the context with the turn's chunk in it. This blocks."""
-    planner = runner.planner
-    planner.check_generates()
-    limit = planner.context_limit
-    if call.truncate and call.max_length is None:
-        used = 0 if context.inputs is None else len(ids_of(context.inputs))
-        limit = planner.truncation_limit(call.params, used)
-    with runner.pipeline.rollback_on_error():
-        context, prepared = extend(
-            runner.pipeline,
-            context,
-            call.prompt,
-            max_length=call.max_length,
-            truncate=call.truncate,
-            limit=limit,
-            generate=call.params.max_tokens != 0,
-            with_tensors=planner.with_tensors,
-        )
-        assert context.inputs is not None
-        params = params_for(prepared, call)
-        if params.n > 1:
-            raise InputError(f"n is {params.n}, but a turn has one reply; use session.fork()")
-        if prepared.is_chat and (params.max_tokens == 0) != (call.params.max_tokens == 0):
-            raise InputError("in a session, max_tokens=0 goes in the turn's SamplingParams alone")
-        plan = planner.plan(
-            prepared,
-            context.inputs,
-            params,
-            session_id=session_id,
-            pin=pin,
-            streaming=streaming,
-            chat_state=context.chat,
-        )
-    return plan, context
+from promptwire.engine_bridge._request import Runner, Stream, interrupted_delta, join_deltas
+from promptwire.engine_bridge._results import Delta, Output
+from promptwire.engine_bridge._session.planning import TurnPlan
+from promptwire.engine_bridge._session.transcript import Transcript
+from promptwire.inputs import InputError, decoder_side, ids_of
+from promptwire.preprocess._prepare import append_reply
+from promptwire.preprocess._tokenize import Detokenizer
 
 
 class OpenTurn:
     """A turn that has begun, and is not yet part of the session."""
 
     runner: Runner
-    context: Context
+    planned: TurnPlan
     stream: Stream
 
     def __init__(self) -> None:
         self.deltas: list[Delta] = []
+        """Those that the reader has taken."""
         self.is_working = True
         """It is being preprocessed, or its result is being made."""
+        self.has_begun = False
+        self.is_interrupted = False
         self._error: InputError | None = None
-        self._begun = False
 
     @property
     def is_busy(self) -> bool:
         return self._error is None and (self.is_working or self.stream.is_awaited)
 
-    def begin(self, runner: Runner, context: Context, stream: Stream) -> None:
-        self.runner, self.context, self.stream = runner, context, stream
-        self._begun, self.is_working = True, False
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.deltas) and self.deltas[-1].finish_reason is not None
+
+    def begin(self, runner: Runner, planned: TurnPlan, stream: Stream) -> None:
+        self.runner, self.planned, self.stream = runner, planned, stream
+        self.has_begun, self.is_working = True, False
 
     def add(self, delta: Delta) -> None:
         self.check_alive()
-        self.deltas.append(delta)
+        if not self.is_finished:
+            self.deltas.append(delta)
+
+    def interrupt(self) -> None:
+        """End the reply after the deltas that the reader has. Its next delta is the last."""
+        last = interrupted_delta(self.stream.plan, self.runner.pipeline.tokenizer, self.deltas)
+        self.deltas.append(last)
+        self.stream.end_with(last)
 
     def check_alive(self) -> None:
         if self._error is not None:
@@ -77,6 +57,55 @@ class OpenTurn:
 
     async def drop(self, reason: str) -> None:
         self._error = InputError(reason)
-        if self._begun:
+        if self.has_begun:
             self.stream.abort(self._error)
             await self.stream.wait_idle()
+
+    def transcript(self) -> Transcript:
+        """The session's transcript with this finished turn in it."""
+        planned, reply = self.planned, join_deltas(self.deltas)
+        context = append_reply(self.runner.pipeline, planned.context, reply.token_ids)
+        if planned.resumes:
+            reply = self._whole_reply(reply)
+        return planned.transcript.with_turn(context, reply, resumes=planned.resumes)
+
+    def _whole_reply(self, rest: Output) -> Output:
+        """The resumed turn's earlier ids, followed by the new ones."""
+        first, plan = self.planned.transcript.turns[-1], self.planned.plan
+        count, added = first.end - first.reply_start, len(rest.token_ids)
+        if not count:
+            return rest
+        ids = ids_of(decoder_side(plan.inputs))
+        prompt, earlier = ids[:-count], ids[-count:]
+
+        # A character, or a stop string, may begin in the first part and end in the second.
+        decoder = Detokenizer(
+            self.runner.pipeline.tokenizer,
+            prompt,
+            skip_special_tokens=plan.params.skip_special_tokens,
+        )
+        text, stop = decoder.add_all(earlier), rest.stop_reason
+        if isinstance(stop, str) and not rest.text and not plan.params.include_stop_str_in_output:
+            start = (text + decoder.add_all(rest.token_ids)).find(
+                stop, max(0, len(text) - len(stop) + 1)
+            )
+            text = text if start < 0 else text[:start]
+
+        logprobs = versions = None
+        if first.logprobs or rest.logprobs:
+            logprobs = [
+                *(first.logprobs or [math.nan] * count),
+                *(rest.logprobs or [math.nan] * added),
+            ]
+        if first.policy_versions or rest.policy_versions:
+            versions = [
+                *(first.policy_versions or [None] * count),
+                *(rest.policy_versions or [None] * added),
+            ]
+        return dataclasses.replace(
+            rest,
+            text=text + rest.text,
+            token_ids=earlier + rest.token_ids,
+            logprobs=logprobs,
+            policy_versions=versions,
+        )

@@ -79,7 +79,7 @@ async def test_another_tokenizer_is_refused():
     ("edit", "message"),
     [
         (lambda d: d.update(format="other"), "no saved session"),
-        (lambda d: d.update(version=2), "version 2.*upgrade"),
+        (lambda d: d.update(version=3), "version 3.*upgrade"),
         (lambda d: d.pop("turns"), "has no 'turns'"),
         (lambda d: d.update(turns=[]), "the turns end at 0"),
         (lambda d: d.update(chat=3), "chat"),
