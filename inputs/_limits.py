@@ -21,6 +21,8 @@ class Limits:
         max_nesting: Depth of lists and dicts in messages, tools, options and data.
         max_media_items: Images, audio clips and videos together.
         max_media_bytes: Bytes in one encoded image, audio or video file.
+        max_tensor_bytes: Bytes in the tensors made from all the media, and in the decoded items
+            of one modality.
         max_image_pixels: Pixels in one image or one video frame.
         max_video_frames: Frames chosen from one video.
         max_video_pixels: Pixels in all the frames chosen from one video.
@@ -38,6 +40,7 @@ class Limits:
     max_nesting: int = 64
     max_media_items: int = 64
     max_media_bytes: int = 256 * 2**20
+    max_tensor_bytes: int = 4 * 2**30
     max_image_pixels: int = 50_000_000
     max_video_frames: int = 1024
     max_video_pixels: int = 500_000_000

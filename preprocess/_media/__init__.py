@@ -7,6 +7,7 @@ and put in place of its placeholder token (`expand/`). `MediaPipeline` is the en
 """
 
 from promptwire.preprocess._media.cache import MediaCacheStats
+from promptwire.preprocess._media.io_options import read_io_options
 from promptwire.preprocess._media.pipeline import MediaPipeline
 
-__all__ = ["MediaCacheStats", "MediaPipeline"]
+__all__ = ["MediaCacheStats", "MediaPipeline", "read_io_options"]

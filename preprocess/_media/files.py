@@ -1,18 +1,18 @@
-"""Reads an encoded media file from bytes, a path, a `data:` URL or the caller's fetcher."""
+"""Reads an encoded media file from bytes, a path, a `data:` URL, a dataset or a fetcher."""
 
 import base64
 import os
 import re
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias, TypeGuard
 from urllib.parse import unquote_to_bytes
 
 from promptwire.inputs import InputError, Limits
-from promptwire.inputs._values import describe
+from promptwire.inputs._values import check_keys, describe
 
-File: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
+File: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | Mapping[str, object]
 Fetcher: TypeAlias = Callable[[str], bytes]
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]{1,20})://", re.IGNORECASE)
@@ -21,6 +21,8 @@ _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 def is_file(value: object) -> TypeGuard[File]:
+    if isinstance(value, Mapping):
+        return "array" not in value and ("bytes" in value or "path" in value)
     return isinstance(value, str | os.PathLike | bytes | bytearray | memoryview)
 
 
@@ -32,6 +34,8 @@ class FileReader:
     fetcher: Fetcher | None
 
     def read(self, file: File, path: str) -> bytes:
+        if isinstance(file, Mapping):
+            return self.read(_stored_file(file, path), path)
         if isinstance(file, bytes | bytearray | memoryview):
             content = bytes(file)
         elif isinstance(file, str) and file[:5].lower() == "data:":
@@ -99,3 +103,15 @@ class FileReader:
                 f"{path} is larger than limits.max_media_bytes "
                 f"({self.limits.max_media_bytes:,} bytes)"
             )
+
+
+def _stored_file(record: Mapping[str, object], path: str) -> File:
+    """The file in a record of the `datasets` library. Beside bytes, the path is only a name."""
+    check_keys(record, ("bytes", "path"), path)
+    if isinstance(content := record.get("bytes"), bytes | bytearray | memoryview):
+        return content
+    if content is not None:
+        raise InputError(f"{path}['bytes'] must be bytes, not {describe(content)}")
+    if not isinstance(name := record.get("path"), str | os.PathLike):
+        raise InputError(f"{path} has no bytes, and its path is {describe(name)}")
+    return name

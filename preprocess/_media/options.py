@@ -1,10 +1,11 @@
 """Checks `mm_processor_kwargs`. A processor only logs an unknown option, so we refuse it."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from typing import cast
 
-from promptwire.inputs import InputError
+from promptwire.inputs import InputError, Limits
 from promptwire.inputs._values import check_keys, check_mapping, join_path
 
 Options = Mapping[str, object]
@@ -25,6 +26,9 @@ _RESERVED = {
     "truncation",
     "video_metadata",
 }
+_SIZE_OPTIONS = ("size", "crop_size", "pad_size", "max_image_size")
+# No processor's own size is an edge this long, so one with such a size counts pixels in it.
+_LONGEST_EDGE = 2**14
 _NOT_OPTIONS = frozenset({"self", "args", "kwargs", "text", "images", "videos", "audio"})
 
 
@@ -52,6 +56,33 @@ def check_options(
         check_keys([key], known[group] - _RESERVED, path, noun="option")
         if key in known:
             check_options(check_mapping(value, where), known, where, key)
+
+
+def check_sizes(options: Options, parts: Mapping[str, object], path: str, limits: Limits) -> None:
+    """Refuse options that would have the processor enlarge an image past the limit on pixels."""
+    for modality in parts.keys() - {"audio"}:
+        given = options_for(modality, options)
+        pixels = {"min_pixels": max(_numbers(given.get("min_pixels")), default=0)}
+        own = _numbers(getattr(getattr(parts[modality], "size", None), "longest_edge", None))
+        for name in given.keys() & _SIZE_OPTIONS:
+            size, edges = given[name], _numbers(given[name])
+            if name == "size" and max(own, default=0) > _LONGEST_EDGE and isinstance(size, Mapping):
+                # Here the edges are bounds on the area, and only the lower one enlarges.
+                pixels[name] = max(_numbers(size.get("shortest_edge")), default=0)
+            elif edges:
+                pixels[name] = math.prod(sorted(edges)[-2:]) if edges[1:] else edges[0] * edges[0]
+        for name, count in pixels.items():
+            if count > limits.max_image_pixels:
+                raise InputError(
+                    f"{join_path(path, name)} would enlarge an image past "
+                    f"limits.max_image_pixels ({limits.max_image_pixels:,})"
+                )
+
+
+def _numbers(value: object) -> list[float]:
+    values = list(value.values()) if isinstance(value, Mapping) else value
+    values = values if isinstance(values, list | tuple) else [values]
+    return [number for number in values if isinstance(number, int | float)]
 
 
 def options_for(modality: str, options: Options) -> dict[str, object]:

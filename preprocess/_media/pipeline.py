@@ -15,10 +15,11 @@ from promptwire.inputs import (
     PromptwireError,
     TokenInputs,
 )
-from promptwire.inputs._checks import MODALITIES
-from promptwire.inputs._values import check_int, check_list, describe, join_path
+from promptwire.inputs._checks import MODALITIES, CheckedText, CheckedTokens
+from promptwire.inputs._values import check_int, describe, join_path
 from promptwire.preprocess._media.cache import ByteCache, MediaCacheStats
 from promptwire.preprocess._media.files import Fetcher, FileReader
+from promptwire.preprocess._media.io_options import check_colour
 from promptwire.preprocess._media.loading import load_processor
 from promptwire.preprocess._media.processor import ItemProcessor, config_media_ids, count_error
 from promptwire.preprocess._media.speech_tags import language_tags
@@ -57,7 +58,7 @@ class MediaPipeline:
         self._model, self._tokenizer = model, tokenizer
         self._given_processor = processor
         self._files = FileReader(limits, fetcher)
-        self._background = _check_colour(background, "image_background")
+        self._background = check_colour(background, "image_background")
         self._cache: ByteCache[Entry] = ByteCache(check_int(cache_bytes, "media_cache_bytes"))
         self._lock = threading.Lock()
         self._is_loaded = processor is None and not mentions_media(model.config)
@@ -111,7 +112,7 @@ class MediaPipeline:
         return self._cache.stats()
 
     def rollback_on_error(self) -> AbstractContextManager[None]:
-        """A context for preparing one prompt. If it raises, its new uuids are forgotten."""
+        """A context for preparing one prompt. If it raises, its new cache entries are removed."""
         return self._cache.rollback_on_error()
 
     def check_no_placeholders(self, ids: Sequence[int], path: str) -> None:
@@ -128,16 +129,17 @@ class MediaPipeline:
     def expand(
         self,
         ids: list[int],
-        data: Mapping[str, Sequence[object]] | None,
-        uuids: Mapping[str, Sequence[str | None]] | None,
-        options: Mapping[str, object] | None,
-        salt: str | None,
+        prompt: CheckedText | CheckedTokens,
         *,
         path: str,
         with_tensors: bool,
+        room: int,
     ) -> MultiModalInputs:
-        """Build a checked prompt's inputs from ids that have one placeholder for each item."""
-        data, uuids = data or {}, uuids or {}
+        """Build a prompt's inputs from ids that have one placeholder for each item.
+
+        Inputs of more than `room` ids get no tensors.
+        """
+        data, uuids = prompt.get("multi_modal_data", {}), prompt.get("multi_modal_uuids", {})
         # A chat's items come from its messages, so no earlier check has compared the counts.
         for modality, names in uuids.items():
             if len(names) != (count := len(data.get(modality, ()))):
@@ -146,7 +148,15 @@ class MediaPipeline:
                     f"entries, but the prompt has {count} {modality} items"
                 )
         expander = self._require(join_path(path, "multi_modal_data"))
-        return expander.expand(ids, data, uuids, options, salt, path, with_tensors)
+        return expander.expand(ids, prompt, path, with_tensors, room)
+
+    def with_tensors(self, inputs: MultiModalInputs) -> MultiModalInputs:
+        """The inputs with their `mm_kwargs`, which are made if they are missing."""
+        from promptwire.preprocess._media.expand import make_tensors
+
+        if "mm_kwargs" in inputs:
+            return inputs
+        return {**inputs, "mm_kwargs": make_tensors(self._require("the prompt"), inputs)}
 
     def truncate(self, inputs: MultiModalInputs, keep: Sequence[range]) -> MultiModalInputs:
         from promptwire.preprocess._media.expand import truncate
@@ -240,11 +250,3 @@ def _has_audio_encoder(model: ModelInfo) -> bool:
     from transformers.models.auto.modeling_auto import MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES
 
     return model.config.model_type in MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES
-
-
-def _check_colour(value: object, path: str) -> tuple[int, int, int]:
-    channels = check_list(value, path, "three integers")
-    if len(channels) != 3:
-        raise InputError(f"{path} must be (red, green, blue), but has {len(channels)} entries")
-    red, green, blue = (check_int(c, f"{path}[{i}]", 0, 255) for i, c in enumerate(channels))
-    return red, green, blue

@@ -2,7 +2,9 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -110,6 +112,17 @@ class ItemProcessor:
             else:
                 tensors[name] = value
         return Processed(tuple(body), tensors, token_types)
+
+    @cached_property
+    def assumed_fps(self) -> float | None:
+        """The rate that the processor gives a video that has none, if it needs one."""
+        metadata = {"fps": None, "total_num_frames": 4, "frames_indices": range(4)}
+        video = np.zeros((4, 64, 64, 3), np.uint8), metadata
+        text = [self.placeholders["video"][0]]
+        with suppress(InputError, LookupError):
+            output = self._call("video", [video], {}, "", text=text, return_metadata=True)
+            return float(output["video_metadata"][0].fps or 0) or None
+        return None
 
     def replaces_neighbours(self, modality: str, before: int, after: int) -> bool:
         """Whether the processor replaces these two neighbours along with the placeholder."""

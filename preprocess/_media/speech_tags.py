@@ -1,10 +1,36 @@
 """The start token and the language and task tags of a speech model's decoder prompt."""
 
+import re
 from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 
 from promptwire.inputs import InputError
 from promptwire.preprocess._model import ModelInfo
 from promptwire.preprocess._tokenize import TextTokenizer
+
+_TAG = re.compile(r"<\|([^<>|]{1,100})\|>")
+
+
+def check_tags(tokenizer: TextTokenizer, text: str, path: str) -> None:
+    """Refuse text that looks like a tag but is no token, since it would be read as speech."""
+    for name in dict.fromkeys(_TAG.findall(text)):
+        if len(tokenizer.encode(f"<|{name}|>", add_special_tokens=False)) > 1:
+            near = _nearest_tag(tokenizer, name.strip().lower())
+            raise InputError(
+                f"{path or 'the prompt'} has {f'<|{name}|>'!r}, which is no token of this model; "
+                + (f"did you mean '<|{near}|>'?" if near else "take it out")
+            )
+
+
+def _nearest_tag(tokenizer: TextTokenizer, name: str) -> str | None:
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+    known = _TAG.findall("".join(tokenizer.reference.get_added_vocab()))
+    if (exact := TO_LANGUAGE_CODE.get(name, name)) in known:
+        return exact
+    longer = [tag for tag in known if name in tag]
+    near = get_close_matches(name, longer or known, n=1, cutoff=0 if longer else 0.5)
+    return near[0] if near else None
 
 
 def complete_decoder_ids(

@@ -1,7 +1,7 @@
 """Loading a model's configs and tokenizer, facts about it, and transformers' private names."""
 
 from promptwire.preprocess._model.info import ModelInfo, mentions_media
-from promptwire.preprocess._model.loading import load_model
+from promptwire.preprocess._model.loading import chat_tokenizer, load_model
 from promptwire.preprocess._model.transformers_private import (
     builtin_response_template,
     image_token_counter,
@@ -14,6 +14,7 @@ from promptwire.preprocess._model.transformers_private import (
 __all__ = [
     "ModelInfo",
     "builtin_response_template",
+    "chat_tokenizer",
     "image_token_counter",
     "load_model",
     "mentions_media",

@@ -64,6 +64,8 @@ class ModelInfo:
     generation_config: "GenerationConfig | None" = field(repr=False, default=None)
     dtype: str | None = None
     """The dtype that prompt embeddings are cast to. With `None` they keep their own."""
+    requested_max_model_len: int | None = None
+    """The caller's `max_model_len`, or `None` if the limit is the model's own."""
 
 
 def describe_model(
@@ -98,6 +100,7 @@ def describe_model(
         eos_token_ids=_eos_token_ids((*sources, tokenizer), vocab_size),
         decoder_start_ids=_decoder_start_ids(name, sources) if is_encoder_decoder else (),
         generation_config=generation_config,
+        requested_max_model_len=max_model_len,
     )
 
 

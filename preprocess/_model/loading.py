@@ -14,6 +14,9 @@ from promptwire.preprocess._model.transformers_private import optional_file
 if TYPE_CHECKING:
     from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+_PLACEHOLDER_TOKENS = 2
+_SMALL_VOCABULARY = 256
+
 
 def load_model(
     model: "str | os.PathLike[str] | PreTrainedModel",
@@ -61,9 +64,18 @@ def load_model(
             "tokenizer must be a hub name, a folder or a transformers tokenizer, "
             f"not {describe(tokenizer)}"
         )
+    elif _vocabulary_size(tokenizer) <= _PLACEHOLDER_TOKENS:
+        raise InputError("the tokenizer has no vocabulary; load it from a folder that has one")
     info = describe_model(name, config, generation_config, tokenizer, loaded, max_model_len)
     info = replace(info, revision=revision, trust_remote_code=trust_remote_code, dtype=dtype_name)
     return info, tokenizer
+
+
+def chat_tokenizer(tokenizer: "PreTrainedTokenizerBase") -> "PreTrainedTokenizerBase":
+    """The tokenizer for chats. It is the same one, unless its chat format is not a template."""
+    from promptwire.preprocess._model.tekken import tekken_chat_tokenizer
+
+    return tekken_chat_tokenizer(tokenizer) or tokenizer
 
 
 def _checked_source(value: str | os.PathLike[str], what: str) -> str:
@@ -92,10 +104,28 @@ def _load_tokenizer(name: str, revision: str | None, trust: bool) -> "PreTrained
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
             name, revision=revision, trust_remote_code=trust
         )
-    # With no tokenizer files, transformers builds the model type's tokenizer with no vocabulary.
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 2:
-        raise InputError(f"{name!r} has no tokenizer files; pass tokenizer=")
+    # With no vocabulary file, transformers builds the model type's tokenizer from a few defaults.
+    files = tokenizer.vocab_files_names.values()
+    size = _vocabulary_size(tokenizer)
+    is_missing = (
+        size < _SMALL_VOCABULARY
+        and files
+        and not any(optional_file(name, file, revision) for file in (*files, "tokenizer.json"))
+    )
+    if is_missing or size <= _PLACEHOLDER_TOKENS:
+        raise InputError(
+            f"{name!r} has no tokenizer files with a vocabulary, such as tokenizer.json; "
+            "add them, or pass tokenizer="
+        )
     return tokenizer
+
+
+def _vocabulary_size(tokenizer: "PreTrainedTokenizerBase") -> int:
+    """The number of ordinary tokens. The added ones can come from the settings alone."""
+    added = getattr(tokenizer, "added_tokens_decoder", None)
+    return len(tokenizer) - len(
+        {*tokenizer.all_special_ids, *(added if isinstance(added, dict) else ())}
+    )
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Every private name of transformers that preprocessing uses.
+"""Every private name of transformers and mistral-common that preprocessing uses.
 
 Each is looked up at first use. If a later transformers has dropped one, that is an error or a
 warning, and the tests of this module fail.
@@ -16,6 +16,7 @@ from promptwire.inputs import UnsupportedError
 
 if TYPE_CHECKING:
     from jinja2 import Environment
+    from tokenizers import Tokenizer
 
 _Data = TypeVar("_Data")
 
@@ -68,6 +69,21 @@ def image_token_counter(processor: object) -> Callable[[int, int], int] | None:
     # Many processors never had the method. LLaVA's did, so this warns only if it is gone.
     _find("transformers.models.llava.processing_llava", "LlavaProcessor._get_num_multimodal_tokens")
     return None
+
+
+def tekken_backend(file: str) -> "Tokenizer":
+    """The `tokenizers` tokenizer that has the ids of a `tekken.json` file."""
+    if (
+        convert := _find("transformers.integrations.mistral.tokenizer", "MistralConverter")
+    ) is None:
+        raise UnsupportedError("tekken.json cannot be converted with this version of transformers")
+    return cast("Tokenizer", convert(file).converted())
+
+
+def mistral_request_normalizer(tokenizer: object) -> Callable[[object], Any]:
+    """The step of a `MistralTokenizer` between validating a chat request and encoding it."""
+    step = attrgetter("_instruct_request_normalizer.from_chat_completion_request")(tokenizer)
+    return cast(Callable[[object], Any], step)
 
 
 def optional_file(name: str, filename: str, revision: str | None) -> str | None:

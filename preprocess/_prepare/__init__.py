@@ -24,6 +24,7 @@ from promptwire.preprocess._prepare.history import (
 from promptwire.preprocess._prepare.overflow import drop_oldest_turns
 from promptwire.preprocess._prepare.parts import Settings
 from promptwire.preprocess._prepare.pipeline import Pipeline, Prepared
+from promptwire.preprocess._prepare.tables import row_prompt, table_rows
 from promptwire.preprocess._prepare.truncation import Side, budget_for
 
 __all__ = [
@@ -47,4 +48,6 @@ __all__ = [
     "prompt_list",
     "restore",
     "rewind",
+    "row_prompt",
+    "table_rows",
 ]

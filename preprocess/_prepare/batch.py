@@ -6,6 +6,7 @@ from promptwire.inputs import InputError, ProcessorInputs
 from promptwire.inputs._checks import CheckedRequest, checked_request
 from promptwire.inputs._values import describe
 from promptwire.preprocess._prepare.pipeline import Pipeline
+from promptwire.preprocess._prepare.tables import row_prompt, table_rows
 from promptwire.preprocess._prepare.truncation import Budget, Side, budget_for
 from promptwire.preprocess._tokenize import LONG_TEXT_CHARS
 
@@ -16,6 +17,14 @@ _TEXT_KEYS = frozenset({"prompt", "cache_salt"})
 
 def prompt_list(prompts: object) -> list[object]:
     """List a batch's prompts. A string or dict is refused, although Python can iterate over it."""
+    if (rows := table_rows(prompts)) is not None:
+        try:
+            return [row_prompt(row, f"prompts[{i}]") for i, row in enumerate(rows)]
+        except RecursionError:
+            raise InputError("a cell of the table is nested too deeply") from None
+    if hasattr(prompts, "to_pylist"):
+        # Iterating over one of Arrow's columns gives its own scalars, not Python's.
+        return list(prompts.to_pylist())
     is_single = isinstance(prompts, str | bytes | bytearray | Mapping)
     # An array or tensor with no dimensions has `__iter__`, but cannot be iterated over.
     if isinstance(prompts, Iterable) and not is_single and getattr(prompts, "ndim", None) != 0:

@@ -3,14 +3,24 @@
 from promptwire.inputs import EMBEDDING_ID, EmbedsInputs, InputError, TokenInputs
 from promptwire.inputs._checks import CheckedEmbeds
 from promptwire.inputs._system import Tensor
-from promptwire.inputs._values import join_path
+from promptwire.inputs._values import check_vocabulary, join_path
 from promptwire.preprocess._model import ModelInfo
 from promptwire.preprocess._prepare.salt import with_salt
 
 
 def prepare_embeddings(model: ModelInfo, prompt: CheckedEmbeds, path: str) -> EmbedsInputs:
-    rows = model_embeddings(prompt["prompt_embeds"], model, path)
-    return with_salt(EmbedsInputs(type="embeds", prompt_embeds=rows), prompt.get("cache_salt"))
+    """The inputs of a prompt of rows, or of one that mixes rows with ids."""
+    rows, ids = prompt["prompt_embeds"], prompt.get("prompt_token_ids", [])
+    is_mixed = any(token != EMBEDDING_ID for token in ids)
+    if is_mixed:
+        import torch
+
+        check_vocabulary(ids, join_path(path, "prompt_token_ids"), model.vocab_size)
+        rows = rows.masked_fill((torch.tensor(ids) != EMBEDDING_ID)[:, None], 0)
+    inputs = EmbedsInputs(type="embeds", prompt_embeds=model_embeddings(rows, model, path))
+    if is_mixed:
+        inputs["prompt_token_ids"] = ids
+    return with_salt(inputs, prompt.get("cache_salt"))
 
 
 def without_unused_rows(inputs: EmbedsInputs) -> EmbedsInputs | TokenInputs:

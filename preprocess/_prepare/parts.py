@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, TypedDict, TypeVar, Unpack
 
 from promptwire.inputs import Limits
-from promptwire.preprocess._model import ModelInfo, mentions_media
+from promptwire.preprocess._model import ModelInfo, chat_tokenizer, mentions_media
 from promptwire.preprocess._plugins import IOProcessor, PluginRegistry
 from promptwire.preprocess._tokenize import TextTokenizer
 
@@ -69,7 +69,7 @@ class ModelParts:
 
         chat = ChatRenderer(
             self.model,
-            self.tokenizer,
+            self._chat_tokenizer,
             template=self.chat_template,
             media=self.media if self.may_take_media else None,
             limits=self.limits,
@@ -95,17 +95,22 @@ class ModelParts:
         return self.media.spelling(modality)
 
     def has_chat_template(self) -> bool:
-        owners = (self, self.media.processor, self.tokenizer.reference)
+        owners = (self, self.media.processor, self._chat_tokenizer.reference)
         return any(getattr(owner, "chat_template", None) for owner in owners)
 
     def rollback_on_error(self) -> AbstractContextManager[None]:
-        """Wrap a request's preparation, so that a refused request binds no uuid to a media item."""
+        """Wrap a request's preparation, so that a refused one leaves nothing in the media cache."""
         return self.media.rollback_on_error() if self.may_take_media else nullcontext()
 
     def check_no_placeholders(self, ids: Sequence[int], path: str) -> None:
         """Refuse ids that contain a media placeholder but come with no media."""
         if self.may_take_media:
             self.media.check_no_placeholders(ids, path)
+
+    @cached_property
+    def _chat_tokenizer(self) -> TextTokenizer:
+        reference = chat_tokenizer(self.tokenizer.reference)
+        return self.tokenizer if reference is self.tokenizer.reference else TextTokenizer(reference)
 
     def _keep_first(self, name: str, part: _Part) -> _Part:
         # Since Python 3.12 `cached_property` has no lock, so two threads may each build a part.

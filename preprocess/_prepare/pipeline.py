@@ -6,7 +6,7 @@ from promptwire.inputs import ProcessorInputs
 from promptwire.inputs._checks import CheckedChat, CheckedRequest, is_processed
 from promptwire.preprocess._plugins import FinalPrompt, ResolvedPlugin
 from promptwire.preprocess._prepare.chat import PreparedSequence, SessionPosition, prepare_chat
-from promptwire.preprocess._prepare.embeddings import prepare_embeddings
+from promptwire.preprocess._prepare.embeddings import prepare_embeddings, without_unused_rows
 from promptwire.preprocess._prepare.encoder_decoder import (
     decoder_only_error,
     is_pair,
@@ -93,7 +93,9 @@ def prepare_decoder_only(
     if is_processed(request):
         inputs = recheck(parts, request, budget, path, with_tensors)
     elif "prompt_embeds" in request:
-        inputs = fit_to_budget(parts, prepare_embeddings(parts.model, request, path), budget, path)
+        embeds = prepare_embeddings(parts.model, request, path)
+        parts.check_no_placeholders(embeds.get("prompt_token_ids", ()), path)
+        inputs = fit_to_budget(parts, without_unused_rows(embeds), budget, path)
     else:
         continuation = session is not None and not session.is_empty
         inputs = prepare_tokens(parts, request, budget, path, with_tensors, continuation)

@@ -1,6 +1,6 @@
 """Processed inputs that a caller passes back in: checked again, but never expanded again."""
 
-from promptwire.inputs import EMBEDDING_ID, DecoderOnlyInputs, SingletonInputs
+from promptwire.inputs import EMBEDDING_ID, DecoderOnlyInputs, SingletonInputs, ids_of
 from promptwire.inputs._values import check_vocabulary, join_path
 from promptwire.preprocess._prepare.embeddings import model_embeddings, without_unused_rows
 from promptwire.preprocess._prepare.parts import ModelParts
@@ -14,7 +14,9 @@ def recheck(
     """Check one sequence's inputs against the model, and fit them to the budget."""
     if inputs["type"] != "multimodal":
         parts.check_no_placeholders(inputs.get("prompt_token_ids", ()), path)
-    return fit_to_budget(parts, recheck_content(parts, inputs, path, with_tensors), budget, path)
+    fits = len(ids_of(inputs)) <= budget.room
+    checked = recheck_content(parts, inputs, path, with_tensors and fits)
+    return fit_to_budget(parts, checked, budget, path, with_tensors)
 
 
 def recheck_content(

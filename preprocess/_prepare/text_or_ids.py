@@ -35,8 +35,8 @@ def prepare_tokens(
         cut: TokenInputs = {"type": "token", "prompt_token_ids": kept}
         cut["truncated_tokens"] = len(ids) - len(kept)
         return with_salt(cut, prompt.get("cache_salt"))
-    inputs = build_inputs(parts, prompt, as_list(ids), path, with_tensors)
-    return fit_to_budget(parts, inputs, budget, path)
+    inputs = build_inputs(parts, prompt, as_list(ids), path, with_tensors, budget.room)
+    return fit_to_budget(parts, inputs, budget, path, with_tensors)
 
 
 def build_inputs(
@@ -45,29 +45,29 @@ def build_inputs(
     ids: list[int],
     path: str,
     with_tensors: bool,
+    room: int | None = None,
 ) -> TokenInputs | MultiModalInputs:
-    """Combine a prompt's ids with its media, token types and salt. The length is not checked."""
-    salt = prompt.get("cache_salt")
+    """Combine a prompt's ids with its media, token types and salt.
+
+    The length is not checked, but inputs longer than `room` or the model's limit get no tensors.
+    """
     if not _has_media(prompt):
+        if "media_io_kwargs" in prompt:
+            from promptwire.preprocess._media import read_io_options
+
+            read_io_options(prompt, path)
         parts.check_no_placeholders(ids, path)
         inputs: TokenInputs = {"type": "token", "prompt_token_ids": ids}
         if "token_type_ids" in prompt:
             inputs["token_type_ids"] = prompt["token_type_ids"]
-        return with_salt(inputs, salt)
+        return with_salt(inputs, prompt.get("cache_salt"))
     if "token_type_ids" in prompt:
         raise InputError(
             f"{join_path(path, 'token_type_ids')} cannot go with media, "
             "since the placeholders expand to more positions than it has"
         )
-    return parts.media.expand(
-        ids,
-        prompt.get("multi_modal_data"),
-        prompt.get("multi_modal_uuids"),
-        prompt.get("mm_processor_kwargs"),
-        salt,
-        path=path,
-        with_tensors=with_tensors,
-    )
+    room = parts.model.max_model_len if room is None else room
+    return parts.media.expand(ids, prompt, path=path, with_tensors=with_tensors, room=room)
 
 
 def given_ids(parts: ModelParts, prompt: CheckedTokens, path: str) -> list[int]:

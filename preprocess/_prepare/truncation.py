@@ -67,9 +67,13 @@ def budget_for(limit: int, max_length: object, truncate: Side | None, used: int 
 
 
 def fit_to_budget(
-    parts: ModelParts, inputs: DecoderOnlyInputs, budget: Budget, path: str
+    parts: ModelParts,
+    inputs: DecoderOnlyInputs,
+    budget: Budget,
+    path: str,
+    with_tensors: bool = False,
 ) -> DecoderOnlyInputs:
-    """Return the same inputs if they fit, or else a truncated copy."""
+    """Return the same inputs if they fit, or else a truncated copy, `with_tensors` if asked."""
     ids = ids_of(inputs)
     if len(ids) <= budget.room:
         return inputs
@@ -77,6 +81,7 @@ def fit_to_budget(
     cut = inputs.copy()
     if cut["type"] == "multimodal":
         cut = parts.media.truncate(cut, spans)
+        cut = parts.media.with_tensors(cut) if with_tensors else cut
     elif "prompt_token_ids" in cut:
         cut["prompt_token_ids"] = take(ids, spans)
     if "token_type_ids" in cut:

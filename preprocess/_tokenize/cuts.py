@@ -9,6 +9,9 @@ MARGIN = 256
 """How many characters on each side of a cut are tokenized to test it."""
 
 _TRIES = 3
+# A tokenizer may drop characters, such as zero-width spaces. A margin with fewer ids than this may
+# be mostly those, and then the text beyond it can still join the word at the cut.
+_FEWEST_MARGIN_IDS = 8
 # Cut only after a word, or one punctuation mark later: a longer run splits by its whole length.
 _BEFORE_SPACE = (re.compile(r"(?<=[^\W_]) "), re.compile(r"(?:(?<=[^\W_])|(?<=[^\W_]\S))\s"))
 _BEFORE_PUNCTUATION = re.compile(r"(?<=[^\W_])[^\w\s]")
@@ -30,6 +33,6 @@ class CutFinder:
                 cut = match.start()
                 before, after = text[max(cut - MARGIN, 0) : cut], text[cut : cut + MARGIN]
                 left, right, whole = map(self._encoder.encode, (before, after, before + after))
-                if left + right == whole:
+                if left + right == whole and min(len(left), len(right)) >= _FEWEST_MARGIN_IDS:
                     return cut
         return None

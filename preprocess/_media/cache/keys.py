@@ -10,16 +10,20 @@ from blake3 import blake3
 
 from promptwire.inputs import InputError
 from promptwire.inputs._system import Array, Image
+from promptwire.preprocess._media.io_options import NO_IO_OPTIONS, IOOptions
 
 
 class Scope:
     """A prompt's cache salt and processor options, from which its items' keys are made.
 
-    Items of different scopes never share a key.
+    Items of different scopes never share a key. The options for decoding, `io`, are hashed only
+    with a uuid, since the hash of decoded content already reflects them.
     """
 
-    def __init__(self, salt: str | None, options: Mapping[str, object], path: str) -> None:
-        self.salt, self.options = salt, options
+    def __init__(
+        self, salt: str | None, options: Mapping[str, object], path: str, io: IOOptions
+    ) -> None:
+        self.salt, self.options, self.io = salt, options, io
         try:
             self.options_text = json.dumps(options, sort_keys=True, default=_to_list)
         except (TypeError, ValueError) as error:
@@ -29,7 +33,8 @@ class Scope:
         self.name = _hasher([salt, self.options_text]).hexdigest()
 
     def uuid_key(self, modality: str, uuid: str) -> str:
-        return _hasher([self.name, modality, "uuid", uuid]).hexdigest()
+        io = [] if self.io == NO_IO_OPTIONS else [self.io]
+        return _hasher([self.name, modality, "uuid", uuid, *io]).hexdigest()
 
     def image_key(self, content: Iterable[bytes]) -> str:
         hasher = _hasher([self.name, "image"])

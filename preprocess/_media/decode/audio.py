@@ -1,17 +1,17 @@
 """Decodes audio to mono float32 samples at the model's sampling rate."""
 
-import io
 import numbers
-from collections.abc import Sized
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
 from promptwire.inputs import InputError
 from promptwire.inputs._system import Array, is_array, is_tensor, needs_extra
-from promptwire.inputs._values import check_float, describe
+from promptwire.inputs._values import check_float, check_keys, describe
 from promptwire.preprocess._media.decode.arrays import as_array
+from promptwire.preprocess._media.decode.audio_files import open_audio
 from promptwire.preprocess._media.files import FileReader, is_file
 
 Clip: TypeAlias = tuple[Array, int]
@@ -20,7 +20,18 @@ _MAX_CHANNELS = 8
 _RATES = (1_000, 768_000)
 # Floats may overshoot 1, but values this large are integer samples that were never scaled.
 _MAX_PEAK = 100.0
-_BLOCK_SAMPLES = 2**20
+
+
+class _TorchcodecSamples(Protocol):
+    data: object
+    sample_rate: int
+
+
+@runtime_checkable
+class _TorchcodecDecoder(Protocol):
+    """What `datasets` gives for an audio column that it decodes."""
+
+    def get_samples_played_in_range(self, *, stop_seconds: float) -> _TorchcodecSamples: ...
 
 
 def lacks_rate(item: object) -> bool:
@@ -39,9 +50,9 @@ class AudioDecoder:
     window_seconds: float | None
     """The longest clip that the model takes. Its processor would silently cut a longer one."""
 
-    def decode(self, item: object, path: str) -> Clip:
+    def decode(self, item: object, path: str, backend: str) -> Clip:
         if is_file(item):
-            samples, rate = self._from_file(self.files.read(item, path), path)
+            samples, rate = self._from_file(self.files.read(item, path), path, backend)
         else:
             given, rate = self._samples_and_rate(item, path)
             samples = self._from_samples(given, rate, path)
@@ -66,10 +77,15 @@ class AudioDecoder:
     def _samples_and_rate(self, item: object, path: str) -> tuple[object, float]:
         if lacks_rate(item):
             return item, self.rate
+        if isinstance(item, _TorchcodecDecoder):
+            item = self._from_torchcodec(item, path)
+        elif isinstance(item, Mapping) and "sampling_rate" in item:
+            check_keys(item, ("array", "sampling_rate", "path"), path)
+            item = item.get("array"), item.get("sampling_rate")
         if not isinstance(item, list | tuple):
             raise InputError(
-                f"{path} must be (samples, rate), a path, bytes or a data: URL, "
-                f"not {describe(item)}"
+                f"{path} must be (samples, rate), a dict of array and sampling_rate, a path, "
+                f"bytes or a data: URL, not {describe(item)}"
             )
         if isinstance(item[0], numbers.Number):
             raise InputError(f"{path} is (rate, samples), but must be (samples, rate)")
@@ -89,26 +105,25 @@ class AudioDecoder:
         self._check_length(len(samples), rate, path)
         return _mono(_to_float32(samples, path))
 
-    def _from_file(self, content: bytes, path: str) -> tuple[Array, float]:
-        with needs_extra("audio", "Reading an audio file"):
-            import soundfile
-        blocks = [np.zeros(0, np.float32)]
-        try:
-            with soundfile.SoundFile(io.BytesIO(content)) as file:
-                rate = check_float(file.samplerate, f"the rate of {path}", *_RATES)
-                # A stream that was written without seeking has no length in its header.
-                if file.frames < 2**62:
-                    self._check_length(file.frames, rate, path)
-                count, step = 0, max(_BLOCK_SAMPLES // file.channels, 1)
-                while len(block := file.read(step, dtype="float32")):
-                    count += len(block)
-                    self._check_length(count, rate, path)
-                    blocks.append(_mono(block))
-        except soundfile.LibsndfileError as error:
-            raise InputError(
-                f"{path} cannot be decoded as WAV, FLAC, OGG or MP3 audio: {error.error_string}"
-            ) from error
+    def _from_file(self, content: bytes, path: str, backend: str) -> tuple[Array, float]:
+        blocks, count = [np.zeros(0, np.float32)], 0
+        with open_audio(content, path, backend) as file:
+            rate = check_float(file.rate, f"the rate of {path}", *_RATES)
+            self._check_length(file.stated_length, rate, path)
+            for block in file.blocks:
+                count += len(block)
+                self._check_length(count, rate, path)
+                blocks.append(_mono(block))
         return np.concatenate(blocks), rate
+
+    def _from_torchcodec(self, decoder: _TorchcodecDecoder, path: str) -> tuple[object, float]:
+        # One second more than the limit is enough to refuse a longer clip.
+        stop = self.files.limits.max_audio_seconds + 1
+        try:
+            clip = decoder.get_samples_played_in_range(stop_seconds=stop)
+        except (RuntimeError, ValueError) as error:
+            raise InputError(f"{path} cannot be decoded as audio: {error}") from error
+        return clip.data, clip.sample_rate
 
     def _check_length(self, count: int, rate: float, path: str) -> None:
         seconds, limit = count / rate, self.files.limits.max_audio_seconds

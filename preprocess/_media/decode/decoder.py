@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from PIL.Image import Image
@@ -11,7 +11,8 @@ from promptwire.inputs import InputError
 from promptwire.preprocess._media.cache import Scope
 from promptwire.preprocess._media.decode.audio import AudioDecoder, Clip, lacks_rate
 from promptwire.preprocess._media.decode.images import ImageDecoder
-from promptwire.preprocess._media.decode.video import FrameSampler, Video, VideoDecoder
+from promptwire.preprocess._media.decode.sampling import FrameSampler
+from promptwire.preprocess._media.decode.video import Video, VideoDecoder
 from promptwire.preprocess._media.options import options_for
 from promptwire.preprocess._media.processor import ItemProcessor
 
@@ -27,8 +28,9 @@ class MediaDecoder:
     images: ImageDecoder
 
     def decode(self, modality: str, item: object, scope: Scope, path: str) -> Media:
+        images = replace(self.images, background=scope.io.background or self.images.background)
         if modality == "image":
-            return self.images.decode(item, path)
+            return images.decode(item, path)
         options = options_for(modality, scope.options)
         if modality == "audio":
             audio = self._audio_decoder()
@@ -37,10 +39,17 @@ class MediaDecoder:
                     f"mm_processor_kwargs.sampling_rate is not the model's {audio.rate}; "
                     f"give the rate of {path} as (samples, rate)"
                 )
-            return audio.decode(item, path)
+            return audio.decode(item, path, scope.io.audio_backend)
         takes_video = "video" in self.processor.placeholders
         part = self.processor.parts["video"] if takes_video else None
-        return VideoDecoder(self.images, FrameSampler(part, options, path)).decode(item, path)
+        sampler = FrameSampler(part, options, scope.io, path)
+        frames, metadata = VideoDecoder(images, sampler).decode(item, path)
+        if takes_video and metadata["fps"] is None and (fps := self.processor.assumed_fps):
+            # An engine that processes the video itself needs the rate behind our timestamps.
+            cause = f"a video with no rate is taken to have {fps:g} frames a second"
+            warnings.warn(f"{cause}; pass (frames, fps)", stacklevel=1)
+            metadata["fps"], metadata["duration"] = fps, metadata["total_num_frames"] / fps
+        return frames, metadata
 
     def warn_of_missing_rates(self, clips: Sequence[object]) -> None:
         if any(map(lacks_rate, clips)):

@@ -1,9 +1,9 @@
-"""Chooses the frames of a video that the model gets, and decodes only those to RGB."""
+"""Decodes the chosen frames of a video to RGB."""
 
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypedDict
+from typing import TypeAlias, TypedDict
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from promptwire.inputs._values import (
     describe,
 )
 from promptwire.preprocess._media.decode.images import ImageDecoder
+from promptwire.preprocess._media.decode.sampling import FrameSampler
 from promptwire.preprocess._media.decode.video_files import open_video
 from promptwire.preprocess._media.files import is_file
 
@@ -35,58 +36,6 @@ Video: TypeAlias = tuple[Array, VideoMetadata]
 
 # The loaders of vLLM and transformers add these keys, so they are accepted too.
 _LOADER_KEYS = ("width", "height", "video_backend", "do_sample_frames")
-# How many frames are taken from a file when nothing else decides.
-_FILE_FRAMES = 32
-_FILE_FRAMES_AS_IMAGES = 8
-
-
-@dataclass(frozen=True)
-class FrameSampler:
-    """The rule for choosing frames: the video processor's own if it has one, or even spacing."""
-
-    video_processor: Any
-    """`None` for a model that takes frames as images."""
-    options: Mapping[str, object]
-    path: str
-
-    def choose(self, total: int, rate: float | None, from_file: bool) -> Sequence[int]:
-        """The indices to keep, of a video with `total` frames at `rate` frames a second."""
-        count, fps = self.options.get("num_frames"), self.options.get("fps")
-        if count is not None and fps is not None:
-            raise InputError("mm_processor_kwargs has both num_frames and fps; give one of the two")
-        if count is not None:
-            count = check_int(count, "mm_processor_kwargs.num_frames", 1)
-        if fps is not None:
-            fps = check_float(fps, "mm_processor_kwargs.fps", 0, 1e6, above=True)
-            if rate is None:
-                raise InputError(
-                    f"mm_processor_kwargs has fps, but {self.path} has no rate of its own; "
-                    "pass it as (frames, fps)"
-                )
-            count = max(int(total / rate * fps), 1)
-        default = getattr(self.video_processor, "do_sample_frames", False)
-        if self.options.get("do_sample_frames", default):
-            return self._ask_processor(total, rate)
-        if count is None and from_file:
-            count = _FILE_FRAMES_AS_IMAGES if self.video_processor is None else _FILE_FRAMES
-        if count is None or count >= total:
-            return range(total)
-        return [i * total // count for i in range(count)]
-
-    def _ask_processor(self, total: int, rate: float | None) -> list[int]:
-        from transformers import video_utils
-
-        processor = self.video_processor
-        names = processor.valid_kwargs.__annotations__
-        options = {name: getattr(processor, name, None) for name in names} | dict(self.options)
-        if self.options.get("num_frames") is not None:
-            options["fps"] = None
-        duration = total / rate if rate else None
-        metadata = video_utils.VideoMetadata(total, fps=rate, duration=duration)
-        try:
-            return [int(index) for index in processor.sample_frames(metadata=metadata, **options)]
-        except Exception as error:
-            raise InputError(f"the frames of {self.path} cannot be sampled: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -122,7 +71,8 @@ class VideoDecoder:
 
     def _from_file(self, content: bytes, path: str) -> Video:
         with open_video(content, path, self.images.files.limits) as file:
-            indices = self._check_count(self.sampler.choose(file.count, file.fps, True), path)
+            chosen = self.sampler.choose(file.count, file.fps, True, file.starts)
+            indices = self._check_count(chosen, path)
             self._check_size(file.size, len(indices), path)
             frames = self._stack(file.frames(indices), len(indices), path)
             return frames, _metadata(file.count, file.fps, indices)
@@ -166,7 +116,7 @@ def _frames_and_metadata(
 ) -> tuple[Array | Tensor | Sequence[object], Mapping[str, object]]:
     given: Mapping[str, object] = {}
     if isinstance(item, list | tuple) and len(item) == 2:
-        if isinstance(item[1], Mapping):
+        if isinstance(item[1], Mapping) and not is_file(item[1]):
             item, given = item
             check_keys(given, (*VideoMetadata.__annotations__, *_LOADER_KEYS), path)
         elif isinstance(item[1], numbers.Number):

@@ -4,6 +4,7 @@ import io
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,10 +20,16 @@ if TYPE_CHECKING:
 # FFmpeg also reads playlists, which would have it open the files and URLs that they name.
 _FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif,apng"
 _MICROSECONDS = 1_000_000
+_SHORTEST_TICK_SECONDS = 0.001
 
 
 class VideoFile:
-    """The first video stream of an open file. Its frames are counted without decoding them."""
+    """The first video stream of an open file. Its frames are counted without decoding them.
+
+    Processors take a frame's time to be its index over the rate. So a file whose rate varies is
+    described by a clock at its highest rate: `count`, `fps` and indices are then the clock's, and
+    `starts` has the tick at which each frame appears.
+    """
 
     def __init__(self, container: "InputContainer", path: str, limits: Limits) -> None:
         if not container.streams.video or not container.streams.video[0].codec_context:
@@ -35,6 +42,7 @@ class VideoFile:
 
         self._times: list[int] = []
         self._keyframe_times: list[int] = []
+        self._end = 0
         self._read_timestamps()
         self._times.sort()
         self.count = len(self._times)
@@ -48,13 +56,16 @@ class VideoFile:
                 f"{path} is {float(span):g} seconds long, "
                 f"but limits.max_video_seconds is {limits.max_video_seconds:g}"
             )
+        self.starts: list[int] | None = None
+        if span:
+            self._use_clock_if_rate_varies(float(stream.time_base or 0))
 
     def frames(self, indices: Sequence[int]) -> Iterator[Array]:
         """Upright RGB frames, for indices in ascending order."""
         decoded: Iterator[VideoFrame] = iter(())
         frame: VideoFrame | None = None
         for index in indices:
-            time = self._times[index]
+            time = self._times[bisect_right(self.starts, index) - 1 if self.starts else index]
             if frame is None or self._keyframe_before(time) > (frame.pts or 0):
                 frame, decoded = self._seek(time)
             while frame is not None and (frame.pts or 0) < time:
@@ -62,6 +73,18 @@ class VideoFile:
             if frame is None:
                 raise InputError(f"{self._path} is damaged or cut short at frame {index}")
             yield np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+
+    def _use_clock_if_rate_varies(self, time_base: float) -> None:
+        seconds = [(time - self._times[0]) * time_base for time in self._times]
+        # Timestamps are rounded, so an error of less than a frame is not a change of rate.
+        if all(abs(time * (self.fps or 0) - i) < 1 for i, time in enumerate(seconds)):
+            return
+        shortest = min(b - a for a, b in pairwise(self._times) if b > a) * time_base
+        tick = max(shortest, _SHORTEST_TICK_SECONDS)
+        self.starts = [round(time / tick) for time in seconds]
+        # The last frame's stated duration is unchecked, so it counts for no more than the rest.
+        length = min((self._end - self._times[0]) * time_base, 2 * seconds[-1])
+        self.fps, self.count = 1 / tick, max(round(length / tick), self.starts[-1] + 1)
 
     def _read_timestamps(self) -> None:
         container, end = self._container, 0.0
@@ -76,6 +99,7 @@ class VideoFile:
                 raise InputError(f"{self._path} is damaged or cut short")
             if not packet.is_discard:
                 self._times.append(time)
+                self._end = max(self._end, time + (packet.duration or 0))
                 if packet.is_keyframe:
                     self._keyframe_times.append(time)
         stated = (container.duration or 0) / _MICROSECONDS

@@ -1,6 +1,6 @@
 """Builds, edits and rechecks multimodal inputs, in which each placeholder is expanded."""
 
-from promptwire.preprocess._media.expand.editing import join, slice_inputs, truncate
+from promptwire.preprocess._media.expand.editing import join, make_tensors, slice_inputs, truncate
 from promptwire.preprocess._media.expand.expander import Expander
 from promptwire.preprocess._media.expand.items import Entry
 from promptwire.preprocess._media.expand.recheck import recheck_inputs
@@ -11,6 +11,7 @@ __all__ = [
     "Expander",
     "encode_audio",
     "join",
+    "make_tensors",
     "recheck_inputs",
     "slice_inputs",
     "truncate",

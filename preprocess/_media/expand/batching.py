@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from promptwire.inputs import InputError
+from promptwire.inputs import InputError, Limits
 from promptwire.inputs._values import copy_tree
 from promptwire.preprocess._media.cache import ByteCache
-from promptwire.preprocess._media.expand.items import Item
+from promptwire.preprocess._media.expand.items import Item, byte_size, check_bytes
 from promptwire.preprocess._media.processor import ItemProcessor
 
 
@@ -31,8 +31,8 @@ class _Rule(NamedTuple):
 class Batcher:
     """The batching rules of one processor, found once for each modality and set of options."""
 
-    def __init__(self, processor: ItemProcessor) -> None:
-        self._processor = processor
+    def __init__(self, processor: ItemProcessor, limits: Limits) -> None:
+        self._processor, self._limits = processor, limits
         self._known_rules: ByteCache[dict[str, _Rule]] = ByteCache(2**20)
 
     def batch(
@@ -42,6 +42,8 @@ class Batcher:
         if len(parts) == 1:
             return dict(copy_tree(parts[0], path))
         rules = self._rules(items[0])
+        if any(rule.pads for rule in rules.values()):
+            check_bytes(len(parts) * max(map(byte_size, parts)), f"{path} padded", self._limits)
         if all(part.keys() == rules.keys() for part in parts):
             joined = {name: _join([part[name] for part in parts], *rules[name]) for name in rules}
             if all(tensor is not None for tensor in joined.values()):

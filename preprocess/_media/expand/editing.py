@@ -95,7 +95,7 @@ def slice_inputs(
         for modality, spans in _select(inputs["mm_placeholders"], kept).items()
     }
     if with_tensors:
-        part["mm_kwargs"] = _rebuild_tensors(expander, part)
+        part["mm_kwargs"] = make_tensors(expander, part)
     return part
 
 
@@ -148,7 +148,7 @@ def join(
             for name, value in tensors.items()
         }
     elif with_tensors:
-        joined["mm_kwargs"] = _rebuild_tensors(expander, joined)
+        joined["mm_kwargs"] = make_tensors(expander, joined)
     return joined
 
 
@@ -176,11 +176,12 @@ def _check_compatible(
         )
 
 
-def _rebuild_tensors(expander: Expander, inputs: MultiModalInputs) -> dict[str, object]:
+def make_tensors(expander: Expander, inputs: MultiModalInputs) -> dict[str, object]:
+    """The `mm_kwargs` of inputs, made from their items or taken from the cache."""
     scope = expander.scope(inputs.get("cache_salt"), inputs.get("mm_processor_kwargs"), "")
     items = {
         modality: [
-            Item(modality, media, key, scope, f"the session's {modality} {i}")
+            Item(modality, media, key, scope, f"{modality} {i}")
             for i, (media, key) in enumerate(zip(group, inputs["mm_hashes"][modality], strict=True))
         ]
         for modality, group in inputs["mm_data"].items()

@@ -1,5 +1,6 @@
 """Builds multimodal inputs from unexpanded ids and their items."""
 
+import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias, cast
@@ -8,13 +9,22 @@ import torch
 from PIL import Image
 
 from promptwire.inputs import InputError, MultiModalInputs, UnsupportedError
+from promptwire.inputs._checks import CheckedText, CheckedTokens
 from promptwire.inputs._values import join_path
 from promptwire.preprocess._media.cache import ByteCache, Scope
 from promptwire.preprocess._media.decode import MediaDecoder, Video
 from promptwire.preprocess._media.expand.batching import Batcher
-from promptwire.preprocess._media.expand.items import Entry, Item, ItemStore
+from promptwire.preprocess._media.expand.counting import Count
+from promptwire.preprocess._media.expand.items import Entry, Item, ItemStore, byte_size, check_bytes
 from promptwire.preprocess._media.expand.splicing import Splicer
-from promptwire.preprocess._media.options import GROUPS, SAMPLING_OPTIONS, Options, check_options
+from promptwire.preprocess._media.io_options import NO_IO_OPTIONS, IOOptions, read_io_options
+from promptwire.preprocess._media.options import (
+    GROUPS,
+    SAMPLING_OPTIONS,
+    Options,
+    check_options,
+    check_sizes,
+)
 from promptwire.preprocess._media.processor import Processed, count_error
 
 Items: TypeAlias = Mapping[str, Sequence[Item]]
@@ -29,14 +39,17 @@ class Expander:
         self.limits = decoder.images.files.limits
         self.store = ItemStore(decoder, cache)
         self.splicer = Splicer(self.processor)
-        self._batcher = Batcher(self.processor)
+        self._batcher = Batcher(self.processor, self.limits)
 
-    def scope(self, salt: str | None, options: Options | None, path: str) -> Scope:
+    def scope(
+        self, salt: str | None, options: Options | None, path: str, io: IOOptions = NO_IO_OPTIONS
+    ) -> Scope:
         """Check a prompt's processor options, and return the scope of its cache keys."""
         where = join_path(path, "mm_processor_kwargs")
         options = dict(options or {})
         check_options(options, self.processor.known_options, where)
-        return Scope(salt, options, where)
+        check_sizes(options, self.processor.parts, where, self.limits)
+        return Scope(salt, options, where, io)
 
     def placeholder_modality(self, modality: str, path: str) -> str:
         """The modality whose placeholder an item takes. For a video, that may be "image"."""
@@ -59,14 +72,17 @@ class Expander:
     def expand(
         self,
         ids: list[int],
-        data: Mapping[str, Sequence[object]],
-        uuids: Mapping[str, Sequence[str | None]],
-        options: Options | None,
-        salt: str | None,
+        prompt: CheckedText | CheckedTokens,
         path: str,
         with_tensors: bool,
+        room: int,
     ) -> MultiModalInputs:
-        """Check the counts, decode and process the items, and splice their ids into `ids`."""
+        """Check the counts, decode and process the items, and splice their ids into `ids`.
+
+        Inputs of more than `room` ids get no tensors, since they will be refused or truncated.
+        """
+        data, uuids = prompt.get("multi_modal_data", {}), prompt.get("multi_modal_uuids", {})
+        salt, io = prompt.get("cache_salt"), read_io_options(prompt, path)
         where = join_path(path, "multi_modal_data")
         slots = {modality: self.placeholder_modality(modality, where) for modality in data}
         if len(set(slots.values())) < len(slots):
@@ -74,7 +90,7 @@ class Expander:
                 f"{where} has images and video, but this model has one placeholder for both, so "
                 "their order is unknown; send the frames as images, or use a session"
             )
-        scope = self.scope(salt, options, path)
+        scope = self.scope(salt, prompt.get("mm_processor_kwargs"), path, io)
         self.check_counts(ids, {slots[name]: (name, len(data[name])) for name in data}, path)
         items = {
             modality: self.store.identify(modality, values, uuids.get(modality), scope, path)
@@ -92,15 +108,15 @@ class Expander:
                     f"{join_path(path, 'mm_processor_kwargs')} has options for video, "
                     "but the prompt has no video"
                 )
-        processed = self.process(items, with_tensors)
         found = self.splicer.find(ids)
+        processed = self.process(items, with_tensors, room=room - len(ids) + len(found))
         queues = {modality: iter(results) for modality, results in processed.items()}
         expansions = [next(queues[modality]).ids for _, modality in found]
         expanded, ranges = self.splicer.splice(ids, found, expansions)
         inputs = new_inputs(items, scope, expanded, list(ids))
         for (_, modality), span in zip(found, ranges, strict=True):
             inputs["mm_placeholders"][modality].append(span)
-        if with_tensors:
+        if with_tensors and len(expanded) <= room:
             inputs["mm_kwargs"] = self.tensors(inputs, items, processed, path)
         return inputs
 
@@ -124,16 +140,38 @@ class Expander:
                 "a placeholder may hold it"
             )
 
-    def process(self, items: Items, with_tensors: bool, *, in_stats: bool = True) -> Outputs:
-        return {
-            modality: [self.store.process(item, with_tensors, in_stats=in_stats) for item in group]
-            for modality, group in items.items()
-        }
+    def process(
+        self, items: Items, with_tensors: bool, *, room: int = sys.maxsize, in_stats: bool = True
+    ) -> Outputs:
+        """Each item's ids, and its tensors as long as the ids of all the items fit in `room`.
+
+        Items are counted first where that is possible. The others add to the totals as they run.
+        """
+        flat = [item for group in items.values() for item in group]
+        counts = self.store.count(flat) if with_tensors else [Count()] * len(flat)
+        length = sum(len(count.ids) for count in counts)
+        size = sum(count.tensor_bytes for count in counts)
+        if with_tensors and length <= room:
+            check_bytes(size, flat[-1].path, self.limits)
+        outputs: dict[str, list[Processed]] = {modality: [] for modality in items}
+        for item, count in zip(flat, counts, strict=True):
+            result = self.store.process(item, with_tensors and length <= room, in_stats=in_stats)
+            length += len(result.ids) - len(count.ids)
+            if with_tensors and length <= room:
+                size += byte_size(result.tensors) - count.tensor_bytes
+                check_bytes(size, item.path, self.limits)
+            else:
+                result = Processed(result.ids)
+            outputs[item.modality].append(result)
+        return outputs
 
     def tensors(
         self, inputs: MultiModalInputs, items: Items, processed: Outputs, path: str
     ) -> dict[str, object]:
         """The `mm_kwargs` of inputs whose ids and ranges are final."""
+        if any(result.tensors is None for group in processed.values() for result in group):
+            # Merging at their edges made items fit that were too long when counted apart.
+            processed = self.process(items, with_tensors=True, in_stats=False)
         ids = inputs["prompt_token_ids"]
         tensors: dict[str, object] = {}
         for modality, results in processed.items():

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from promptwire.inputs import InputError
+from promptwire.inputs import InputError, Limits
 from promptwire.inputs._system import is_array, is_image, is_tensor
 from promptwire.inputs._values import copy_tree, join_path
 from promptwire.preprocess._media.cache import ByteCache, Scope, has_content, serialise
 from promptwire.preprocess._media.decode import Media, MediaDecoder
-from promptwire.preprocess._media.expand.counting import TokenCounter
+from promptwire.preprocess._media.expand.counting import Count, TokenCounter
 from promptwire.preprocess._media.processor import Processed
 
 _ENTRY_BYTES = 512
@@ -63,6 +63,7 @@ class ItemStore:
         """Decode a prompt's items of one modality, and give each its key."""
         items: dict[int, Item] = {}
         first_with_uuid: dict[str, int] = {}
+        size = 0
         # Items with data come first, so that one without can use the data of the same uuid.
         for i in sorted(range(len(values)), key=lambda i: values[i] is None):
             value, uuid = values[i], uuids[i] if uuids else None
@@ -77,6 +78,8 @@ class ItemStore:
                 if len({self.by_content(modality, each, scope, where).key for each in both}) > 1:
                     paths = f"{items[first].path} and {where}"
                     raise InputError(f"{paths} have one uuid, but they differ")
+            size += byte_size(items[i].media)
+            check_bytes(size, where, self._limits)
         if modality == "audio":
             self._decoder.warn_of_missing_rates(values)
         return [items[i] for i in range(len(values))]
@@ -109,11 +112,22 @@ class ItemStore:
         is_same = scope.content_key(modality, entry.media) == item.key
         return replace(item, key=key, has_uuid=True, content=None) if is_same else item
 
+    def count(self, items: Sequence[Item]) -> list[Count]:
+        """What can be known of each item's ids and tensors without making the tensors."""
+        cached = [self._cached(item)[1] or Processed(()) for item in items]
+        new = [i.modality for i, known in zip(items, cached, strict=True) if known.tensors is None]
+        # The tensors of one image are small, so a dry run would only slow the usual prompt down.
+        may_run = new != ["image"]
+        return [
+            self._counter.count(item.modality, item.media, item.scope, item.path, may_run)
+            if known.tensors is None
+            else Count(known.ids, byte_size(known.tensors))
+            for item, known in zip(items, cached, strict=True)
+        ]
+
     def process(self, item: Item, with_tensors: bool, *, in_stats: bool = True) -> Processed:
         """The item's ids, and its tensors if asked for. Copy those: they belong to the cache."""
-        entry = self._cache.get(item.key) or Entry(item.scope.name)
-        # An entry without its media may be of another item that once had this uuid.
-        processed = None if item.has_uuid and entry.media is None else entry.processed
+        entry, processed = self._cached(item)
         is_hit = processed is not None and (processed.tensors is not None or not with_tensors)
         if in_stats:
             self._cache.count(hit=is_hit)
@@ -127,25 +141,33 @@ class ItemStore:
         if item.has_uuid and self._cache.get(item.key) is None:
             self._store(item, Entry(item.scope.name))
 
+    def _cached(self, item: Item) -> tuple[Entry, Processed | None]:
+        entry = self._cache.get(item.key) or Entry(item.scope.name)
+        # An entry without its media may be of another item that once had this uuid.
+        return entry, None if item.has_uuid and entry.media is None else entry.processed
+
     def _run_processor(self, item: Item, with_tensors: bool) -> Processed:
         media, scope, path = item.media, item.scope, item.path
         if not with_tensors and item.modality not in self._processor.placeholders:
             return Processed(())
-        if not with_tensors and is_image(media) and (ids := self._counter.ids(media, scope, path)):
-            return Processed(ids)
+        if not with_tensors:
+            count = self._counter.count(item.modality, media, scope, path, may_run=True)
+            if count.ids:
+                return Processed(count.ids)
         with _cpu_slots(os.getpid()):
             output = self._processor.process(item.modality, [media], scope.options, path)
             # A processor's tensor may share memory with the item, which the caller gets back.
             return replace(output, tensors=copy_tree(output.tensors, path))
 
     def _store(self, item: Item, entry: Entry) -> None:
-        binds_uuid = item.has_uuid and entry.media is None
-        if binds_uuid:
+        # A refused prompt leaves nothing in the cache, but must not unbind an earlier uuid.
+        is_tentative = entry.media is None
+        if item.has_uuid and entry.media is None:
             entry = replace(entry, media=copy_tree(item.media, item.path, self._limits))
         output = entry.processed or Processed(())
         values = [entry.media, entry.content, output.tensors, output.token_types]
-        size = _ENTRY_BYTES + 8 * len(output.ids) + _size(values)
-        self._cache.put(item.key, entry, size, tentative=binds_uuid)
+        size = _ENTRY_BYTES + 8 * len(output.ids) + byte_size(values)
+        self._cache.put(item.key, entry, size, tentative=is_tentative)
 
     def _by_uuid(self, modality: str, value: object, uuid: str, scope: Scope, path: str) -> Item:
         key = scope.uuid_key(modality, uuid)
@@ -174,7 +196,16 @@ def _cpu_slots(process_id: int) -> threading.Semaphore:
     return threading.Semaphore(len(usable(0)) if usable else os.cpu_count() or 1)
 
 
-def _size(value: object) -> int:
+def check_bytes(size: int, path: str, limits: Limits) -> None:
+    """Refuse a prompt whose media, up to the item at `path`, takes `size` bytes if too many."""
+    if size > limits.max_tensor_bytes:
+        raise InputError(
+            f"with {path}, the prompt's media takes {size:,} bytes, but limits.max_tensor_bytes "
+            f"is {limits.max_tensor_bytes:,}; send fewer or smaller items"
+        )
+
+
+def byte_size(value: object) -> int:
     if is_tensor(value) or is_array(value):
         return int(value.nbytes)
     if isinstance(value, bytes):
@@ -183,5 +214,5 @@ def _size(value: object) -> int:
         # Pillow keeps four bytes for each RGB pixel.
         return 4 * value.width * value.height
     if isinstance(value, Mapping):
-        return sum(map(_size, value.values()))
-    return sum(map(_size, value)) if isinstance(value, list | tuple) else 8
+        return sum(map(byte_size, value.values()))
+    return sum(map(byte_size, value)) if isinstance(value, list | tuple) else 8

@@ -29,7 +29,7 @@ def recheck_inputs(
         ids_path = join_path(path, "unexpanded_token_ids")
         expander.check_counts(inputs["unexpanded_token_ids"], counts, ids_path)
     needs_tensors = with_tensors or "mm_kwargs" in inputs
-    processed = expander.process(items, needs_tensors)
+    processed = expander.process(items, needs_tensors, room=len(inputs["prompt_token_ids"]))
     if not encodes_audio:
         _check_ids(expander.splicer, inputs, processed, path)
 

@@ -13,7 +13,8 @@ from promptwire.inputs import (
 )
 from promptwire.inputs._values import copy_tree, join_path
 from promptwire.preprocess._media.expand.expander import Expander, new_inputs
-from promptwire.preprocess._media.speech_tags import complete_decoder_ids
+from promptwire.preprocess._media.io_options import read_io_options
+from promptwire.preprocess._media.speech_tags import check_tags, complete_decoder_ids
 from promptwire.preprocess._model import ModelInfo
 
 # The encoder has no vocabulary, so this id only marks its positions.
@@ -42,12 +43,15 @@ def encode_audio(
         raise InputError(f"{join_path(where, 'token_type_ids')} cannot go with audio")
     model, tokenizer = expander.processor.model, expander.processor.tokenizer
     ids: list[int] = list((decoder or {}).get("prompt_token_ids", ()))
-    if decoder and "prompt_token_ids" not in decoder:
-        ids = tokenizer.encode(decoder["prompt"], add_special_tokens=False)
     decoder_path = join_path(path, "decoder_prompt") if is_pair else path
+    if decoder and "prompt_token_ids" not in decoder:
+        check_tags(tokenizer, decoder["prompt"], decoder_path)
+        ids = tokenizer.encode(decoder["prompt"], add_special_tokens=False)
     ids = complete_decoder_ids(model, tokenizer, ids, decoder_path)
 
-    scope = expander.scope(salt, encoder.get("mm_processor_kwargs"), where)
+    scope = expander.scope(
+        salt, encoder.get("mm_processor_kwargs"), where, read_io_options(encoder, where)
+    )
     uuids = encoder.get("multi_modal_uuids", {}).get("audio")
     items = expander.store.identify("audio", data["audio"], uuids, scope, where)
     processed = expander.store.process(items[0], with_tensors)

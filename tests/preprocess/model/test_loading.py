@@ -140,3 +140,19 @@ def test_copies_of_a_unigram_tokenizer_break_ties_as_the_original_does(t5):
     expected = t5.tokenizer.encode(text, verbose=False)
     for pre in (t5, pickle.loads(pickle.dumps(t5)), copy.copy(t5)):
         assert pipeline_of(pre).tokenizer.encode(text) == expected
+
+
+@pytest.mark.parametrize("model_type", ["qwen2", "llama", "gemma", "bert", "camembert", "t5"])
+def test_tokenizer_settings_without_a_vocabulary_are_refused(tmp_path, model_type):
+    from transformers import AutoConfig, AutoTokenizer
+
+    AutoConfig.for_model(model_type, decoder_start_token_id=0).save_pretrained(tmp_path)
+    added = {str(200 + i): {"content": f"<tool_{i}>", "special": False} for i in range(20)}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added}))
+    with pytest.raises(InputError, match="no tokenizer files|cannot load the tokenizer"):
+        InputPreprocessor.from_pretrained(tmp_path)
+    if model_type == "qwen2":
+        with pytest.raises(InputError, match="the tokenizer has no vocabulary"):
+            InputPreprocessor.from_pretrained(
+                tmp_path, tokenizer=AutoTokenizer.from_pretrained(tmp_path)
+            )

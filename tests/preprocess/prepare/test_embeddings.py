@@ -78,3 +78,27 @@ def test_embeddings_are_truncated_by_rows(llama):
         assert torch.equal(inputs["prompt_embeds"], expected)
         assert inputs["truncated_tokens"] == 1
     assert llama.token_ids(prompt) == [-1] * 3
+
+
+def mixed(mask, ids=(5, 6, 7)):
+    rows = torch.ones(3, 32)
+    return {"prompt_embeds": rows, "prompt_token_ids": list(ids), "prompt_is_token_ids": mask}
+
+
+def test_a_mixed_prompt_has_an_id_or_a_row_at_each_position(llama):
+    prompt = mixed([True, False, True], ids=(5, 10**6, 7))
+    inputs = llama.preprocess(prompt)
+    assert inputs["prompt_token_ids"] == [5, -1, 7]
+    assert inputs["prompt_embeds"].tolist() == [[0] * 32, [1] * 32, [0] * 32]
+    assert prompt["prompt_embeds"].all()
+    assert llama.token_ids(inputs, max_length=2, truncate="left") == [-1, 7]
+
+
+def test_a_mixed_prompt_of_one_kind_is_that_kind(llama):
+    assert llama.preprocess(mixed([True] * 3)) == llama.preprocess([5, 6, 7])
+    assert llama.preprocess(mixed([False] * 3)).keys() == {"type", "prompt_embeds"}
+
+
+def test_the_ids_of_a_mixed_prompt_must_be_in_the_vocabulary(llama):
+    with pytest.raises(InputError, match=r"prompt_token_ids\[2\] is 2000"):
+        llama.preprocess(mixed([True, False, True], ids=(5, 6, 2000)))

@@ -6,7 +6,7 @@ from array import array
 from functools import cache, partial
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from promptwire.preprocess._tokenize import encoders as _encoders
@@ -100,6 +100,26 @@ def test_texts_that_share_a_prefix_have_their_own_ids(tokenizer, prefix, tails):
     texts = ["other", *(PROSE[:1024] + prefix + tail for tail in tails)]
     expected = [plain(tokenizer, text) for text in texts]
     assert tokenizer.encode_batch(texts, add_special_tokens=False) == expected
+
+
+# Characters that some tokenizer drops, or collapses into one.
+DROPPED = st.sampled_from(["\u200b", "\u0301", "\xad", "\ufeff", "\ufffd", "\x04", "\x1c", " "])
+
+
+@fewer
+@given(dropped=DROPPED, count=st.integers(200, 600), word=st.sampled_from(["play", "un", "12"]))
+@example(dropped="\u200b", count=280, word="play")
+@example(dropped="\x1c", count=280, word="play")
+def test_no_cut_parts_a_word_that_dropped_characters_interrupt(tokenizer, dropped, count, word):
+    opening = f"{PROSE[:1000]} {'.' * 80}{word}{dropped * count}"
+    texts = [opening + tail for tail in ("ing", "s now", " on", "3")]
+    expected = [plain(tokenizer, text) for text in texts]
+    assert tokenizer.encode_batch(texts, add_special_tokens=False) == expected
+    size = opening.rindex(word)
+    pieces = encode_in_pieces(
+        texts[0], [], tokenizer._encoder, tokenizer._cuts, lambda _: None, size
+    )
+    assert pieces == expected[0]
 
 
 def test_a_shared_prefix_is_tokenized_once(tokenizer_of, monkeypatch):

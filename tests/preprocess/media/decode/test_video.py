@@ -214,3 +214,30 @@ def test_only_a_file_needs_the_video_extra(monkeypatch):
     assert shown(FRAMES) == FRAMES
     with pytest.raises(UnsupportedError, match=r'pip install "\.\[video\]"'):
         shown(b"a file")
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.mkv", "ffv1"), ("a.mp4", "mpeg4")])
+@pytest.mark.parametrize(
+    ("options", "tenths"),
+    [
+        ({"fps": 1}, [0, 10, 20, 30, 40]),
+        ({"fps": 2}, [0, 5, 10, 10, 20, 20, 30, 30, 40]),
+        ({"num_frames": 2}, [0, 20]),
+        ({"num_frames": 20}, [*range(10), 10, 20, 30, 40]),
+    ],
+)
+def test_frames_of_a_varying_rate_are_chosen_by_time(llava, tmp_path, name, codec, options, tenths):
+    import av
+
+    with av.open(str(tmp_path / name), "w") as container:
+        stream = container.add_stream(codec, rate=10, width=32, height=32, bit_rate=10**6)
+        stream.pix_fmt = "bgr0" if codec == "ffv1" else "yuv420p"
+        for tenth in (*range(10), 10, 20, 30, 40):
+            frame = av.VideoFrame.from_ndarray(np.full((32, 32, 3), 6 * tenth, "u1"))
+            frame.pts = tenth
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    data = {"video": tmp_path / name}
+    prompt = {"prompt": "<image>", "multi_modal_data": data, "mm_processor_kwargs": options}
+    frames = llava.preprocess(prompt)["mm_data"]["image"]
+    assert [round(np.mean(frame) / 6) for frame in frames] == tenths

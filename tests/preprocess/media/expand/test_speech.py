@@ -120,3 +120,14 @@ def test_audio_in_a_decoder_only_model_equals_the_processors():
         inputs = pre.preprocess(clip([(samples, 16_000) for samples in clips[:count]], text))
         assert_equals_processor(inputs, expected)
     assert (pre.media_cache_stats().hits, pre.media_cache_stats().misses) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("tag", "near"),
+    [("prev", "startofprev"), ("german", "de"), ("EN", "en"), ("transcibe", "transcribe")],
+)
+def test_a_tag_that_is_no_token_is_refused_with_the_near_one(whisper, tag, near):
+    audio = (tone(16_000), 16_000)
+    whisper.preprocess(clip(audio, f"<|{near}|><|0.00|> a <| b"))
+    with pytest.raises(InputError, match=rf"no token of this model; did you mean '<\|{near}\|>'"):
+        whisper.preprocess(clip(audio, f"<|{tag}|> Hello"))

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from transformers.video_processing_utils import VideoProcessorMixin
+from transformers.video_utils import VideoMetadata
 
 from promptwire import Bridge, InputError, SamplingParams, UnsupportedError
 from support.media import noise_image, write_video
@@ -24,7 +25,7 @@ SHORT = np.stack([noise_image((56, 112), seed) for seed in range(4)])
 class PillowVideoProcessor(VideoProcessorMixin):
     """Stands in for Qwen2-VL's video processor, with the first frame of each pair."""
 
-    merge_size = 2
+    merge_size = temporal_patch_size = 2
 
     def __call__(self, videos, **options):
         images = [
@@ -33,7 +34,10 @@ class PillowVideoProcessor(VideoProcessorMixin):
         ]
         grids = [[len(out["image_grid_thw"]), *out["image_grid_thw"][0, 1:]] for out in images]
         pixels = torch.cat([out["pixel_values"] for out in images])
-        return {"pixel_values_videos": pixels, "video_grid_thw": torch.tensor(grids)}
+        output = {"pixel_values_videos": pixels, "video_grid_thw": torch.tensor(grids)}
+        if options.get("return_metadata") and options.get("video_metadata"):
+            output["video_metadata"] = [VideoMetadata(**each) for each in options["video_metadata"]]
+        return output
 
 
 @pytest.fixture
@@ -123,3 +127,16 @@ def test_a_processor_that_samples_and_writes_timestamps_is_matched(options):
     assert_equals_processor(pre.preprocess(inputs), expected)
     cut = pre.preprocess(inputs, max_length=expected["input_ids"].shape[1] - 1, truncate="right")
     assert cut["unexpanded_token_ids"] == inputs["unexpanded_token_ids"][:-1]
+
+
+def test_a_video_with_no_rate_gets_the_rate_behind_the_processors_timestamps(qwen):
+    processor, text = copy.copy(qwen), f"Watch {QWEN_VIDEO} now"
+    processor.__class__ = transformers.Qwen3VLProcessor
+    processor.vision_start_token, processor.vision_end_token = "<|vision_start|>", "<|vision_end|>"
+    metadata = {"total_num_frames": 12, "frames_indices": list(range(12))}
+    expected = processor(text=[text], videos=[LONG], video_metadata=[metadata], return_tensors="pt")
+    prompt = {"prompt": text, "multi_modal_data": {"video": LONG}}
+    with pytest.warns(UserWarning, match="no rate is taken to have 24 frames a second"):
+        inputs = fresh("qwen2_vl", processor=processor).preprocess(prompt)
+    assert inputs["prompt_token_ids"] == expected["input_ids"][0].tolist()
+    assert inputs["mm_data"]["video"][0][1]["fps"] == 24
