@@ -24,7 +24,7 @@ from promptwire.inputs._checks.processed import (
     token_inputs,
 )
 from promptwire.inputs._checks.prompts import PROMPT_KEYS, checked_prompt, validate_prompt
-from promptwire.inputs._checks.tools import CheckedToolChoice, check_choice_has_tool
+from promptwire.inputs._checks.tools import CheckedToolChoice, check_choice_has_tool, tool_names
 
 __all__ = [
     "MODALITIES",
@@ -51,5 +51,6 @@ __all__ = [
     "is_processed",
     "split_items",
     "token_inputs",
+    "tool_names",
     "validate_prompt",
 ]

@@ -64,9 +64,13 @@ def check_choice_has_tool(
     if not tools:
         raise InputError(f"{path} asks for a call, but the chat has no tools")
     if not isinstance(choice, str):
-        functions = [tool.get("function", tool) for tool in tools if isinstance(tool, Mapping)]
-        names = {str(f["name"]) for f in functions if isinstance(f, Mapping) and "name" in f}
-        check_keys([choice["function"]["name"]], names, path, noun="tool")
+        check_keys([choice["function"]["name"]], tool_names(tools), path, noun="tool")
+
+
+def tool_names(tools: Sequence[object]) -> list[str]:
+    """The names of the tools, with or without OpenAI's `function` around each."""
+    functions = [tool.get("function", tool) for tool in tools if isinstance(tool, Mapping)]
+    return [str(f["name"]) for f in functions if isinstance(f, Mapping) and "name" in f]
 
 
 def _schema_of(function: Callable[..., object], path: str) -> object:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from promptwire.inputs import DecoderOnlyInputs, ids_of
 from promptwire.inputs._checks import CheckedChat
+from promptwire.preprocess._prepare.chat_embeddings import chat_embeddings, mix_embeddings
 from promptwire.preprocess._prepare.parts import ModelParts
 from promptwire.preprocess._prepare.text_or_ids import build_inputs, check_tokenized, empty_error
 from promptwire.preprocess._prepare.truncation import Budget
@@ -53,7 +54,10 @@ def prepare_chat(
             )
         ids = prompt["prompt_token_ids"]
         check_tokenized(parts, ids, path)
-        inputs = build_inputs(parts, prompt, ids, path, with_tensors)
+        if embeddings := chat_embeddings(parts, candidate, path):
+            mixed = mix_embeddings(prompt, embeddings, path, budget.room)
+            return PreparedSequence(mixed, candidate, state)
+        inputs = build_inputs(parts, prompt, ids, path, with_tensors, budget.room)
         return PreparedSequence(inputs, candidate, state)
 
     def length_without(turns: int) -> int:

@@ -3,8 +3,9 @@
 import threading
 from collections import Counter
 
-from promptwire.inputs import InputError
+from promptwire.inputs import EMBEDDING_ID, InputError
 from promptwire.preprocess._chat.guard.control_tokens import ControlTokens
+from promptwire.preprocess._chat.guard.embedding_marks import MARK_PATTERN
 from promptwire.preprocess._chat.guard.prefix_cache import PrefixCache
 from promptwire.preprocess._chat.guard.renamed_tokenizer import RenamedTokenizer
 from promptwire.preprocess._tokenize import TextTokenizer
@@ -13,7 +14,10 @@ _MAX_RENAMED_CHARS = 2**20
 
 
 class ChatEncoder:
-    """Tokenizes rendered chats. With `trusted`, content may produce control ids."""
+    """Tokenizes rendered chats. With `trusted`, content may produce control ids.
+
+    The mark of a part that holds embeddings becomes one `EMBEDDING_ID`.
+    """
 
     def __init__(self, tokenizer: TextTokenizer, controls: ControlTokens) -> None:
         self._tokenizer = tokenizer
@@ -35,6 +39,9 @@ class ChatEncoder:
 
         With `cache`, the ids of a recent chat that starts the text are reused, if it had this salt.
         """
+        start, *after_marks = MARK_PATTERN.split(masked)
+        if after_marks:
+            return self.encode(start, trusted=trusted) + self._after_marks(after_marks, trusted)
         if self._controls.hides_token(masked):
             return self._encode_guarded(masked)
         text = self._controls.unmask(masked)
@@ -50,6 +57,10 @@ class ChatEncoder:
 
     def encode_after(self, previous: int | None, masked: str, *, trusted: bool) -> list[int]:
         """The ids of a text that follows the id `previous`."""
+        start, *after_marks = MARK_PATTERN.split(masked)
+        if after_marks:
+            ids = self.encode_after(previous, start, trusted=trusted)
+            return ids + self._after_marks(after_marks, trusted)
         # Whether a text gets a space before it, or loses one, depends on the token before it.
         if previous in self._controls.texts:
             ids = self.encode(self._controls.texts[previous] + masked, trusted=trusted)
@@ -59,6 +70,12 @@ class ChatEncoder:
         cut = first.start() if first else len(masked)
         rest = self.encode(masked[cut:], trusted=trusted) if first else []
         return self._encode_plain(self._controls.unmask(masked[:cut])) + rest
+
+    def _after_marks(self, texts: list[str], trusted: bool) -> list[int]:
+        ids = []
+        for text in texts:
+            ids += [EMBEDDING_ID, *self.encode_after(None, text, trusted=trusted)]
+        return ids
 
     def _encode_guarded(self, masked: str) -> list[int]:
         """The ids of a text whose content would otherwise produce a control id."""

@@ -1,78 +1,55 @@
-"""Adapts each message's content to a form that the template prints: a string, or parts."""
+"""Turns messages in normal form into the forms that one template reads."""
 
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import cast
 
 from promptwire.inputs import InputError
-from promptwire.preprocess._chat.render.jinja_template import JinjaTemplate, Options
+from promptwire.preprocess._chat.render.forms import PROBE_CALL as PROBE_CALL
+from promptwire.preprocess._chat.render.forms import PROBE_OPTIONS as PROBE_OPTIONS
+from promptwire.preprocess._chat.render.forms import TemplateForms
+from promptwire.preprocess._chat.render.jinja_template import JinjaTemplate
 from promptwire.preprocess._chat.render.messages import (
-    SECOND_SENTINEL,
-    SENTINEL,
     Message,
+    arguments_as_text,
     text_of,
     text_part,
+    with_arguments,
 )
 from promptwire.preprocess._model import normalize_message
 
-_PROBE_TOOL: dict[str, object] = {
-    "type": "function",
-    "function": {
-        "name": "probe",
-        "description": "A probe.",
-        "parameters": {
-            "type": "object",
-            "properties": {"value": {"type": "string", "description": "A value."}},
-            "required": ["value"],
-        },
-    },
-}
-PROBE_OPTIONS = Options(tools=[_PROBE_TOOL])
-PROBE_CALL = ("probe0000", "probe")
-"""The id and the name of the tool call in a probe."""
-
-_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
-# Clients always send these keys and many templates ignore them, so that gives no warning.
-_OPTIONAL_KEYS = frozenset(
-    {"role", "content", "name", "tool_call_id", "reasoning", "reasoning_content", "thinking"}
+# OpenAI's other name for a role, and the usual one.
+_USUAL_ROLE = {"developer": "system", "function": "tool"}
+# `left_out.py` looks for the text of these keys in the rendering. An id is not text for the model.
+_USUAL_KEYS = frozenset(
+    {"role", "content", "name", "tool_calls", "reasoning_content", "tool_call_id"}
 )
 
 
-class _ContentForms(NamedTuple):
-    """The forms of content that a template prints for one role."""
-
-    string: bool
-    one_part: bool
-    many_parts: bool
-    dropped: bool = False
-    """The template accepts the message, but prints none of its content."""
-
-
 class MessageAdapter:
-    """Adapts a caller's messages to a template, and builds the messages of probes.
-
-    A probe is a small made-up chat that is rendered to find out how the template behaves.
-    """
+    """Adapts a caller's messages to a template, and builds the messages of probes."""
 
     def __init__(self, jinja: JinjaTemplate) -> None:
         self._jinja = jinja
-        self._forms: dict[str, _ContentForms] = {}
-        self._string_roles: set[str] = set()
+        self._forms = TemplateForms(jinja)
+        self._unchanged_roles: set[str] = set()
 
     def adapt(self, messages: Sequence[Message], path: str) -> list[Message]:
-        """The messages as the template will read them. `path` is that of the list."""
+        """Each message as the template will read it. `path` is that of the list."""
+        unchanged = self._unchanged_roles
+        # The test of `_is_plain` is spelt out, as a call for each message would slow a long chat.
         return [
             message
-            if is_plain(message) and message["role"] in self._string_roles
-            else self._adapt(message, f"{path}[{i}]")
+            if len(message) == 2
+            and type(message.get("content")) is str
+            and message["role"] in unchanged
+            else self._adapt_given(message, f"{path}[{i}]")
             for i, message in enumerate(messages)
         ]
 
     def message(self, role: str, text: str = "a", /, **fields: object) -> Message:
         """A made-up message, in a form that the template prints."""
-        forms = self._forms_of(role)
-        content = text if forms.string or not forms.one_part else [text_part(text)]
-        return _normalized(cast(Message, {"role": role, "content": content, **fields}))
+        return self._adapt(cast(Message, {"role": role, "content": text, **fields}), "a probe")
 
     def call_message(self, calls: Sequence[tuple[str, str]], text: str, argument: str) -> Message:
         """A made-up assistant's message with tool calls, each given as its id and name."""
@@ -86,74 +63,78 @@ class MessageAdapter:
         ]
         return self.message("assistant", text, tool_calls=tool_calls)
 
-    def _adapt(self, message: Message, path: str) -> Message:
-        role, content = message["role"], message.get("content")
-        forms = self._forms_of(role)
-        if forms.dropped:
-            warnings.warn(f"the chat template leaves out {role} messages", stacklevel=1)
+    def _adapt_given(self, message: Message, path: str) -> Message:
         for key, value in message.items():
             is_empty = isinstance(value, str | list | dict) and not value
-            if key not in _OPTIONAL_KEYS and not is_empty and key not in self._jinja.source:
+            if key not in _USUAL_KEYS and not is_empty and key not in self._jinja.source:
                 warnings.warn(f"the chat template leaves out {key[:100]}", stacklevel=1)
+        adapted = self._adapt(with_arguments(message, self._without_broken_text), path)
+        if _is_plain(message) and adapted == message and len(self._unchanged_roles) < 64:
+            self._unchanged_roles.add(message["role"])
+        return adapted
 
-        if isinstance(content, list) and not forms.many_parts:
+    def _without_broken_text(self, arguments: object) -> object:
+        if not isinstance(arguments, str) or self._forms.prints_broken_arguments:
+            return arguments
+        # An error would also fail every later turn of a chat whose model once wrote a bad call.
+        warnings.warn(
+            "the chat template leaves out a call's arguments that are not a JSON object",
+            stacklevel=1,
+        )
+        return {}
+
+    def _adapt(self, given: Message, path: str) -> Message:
+        message, forms = given.copy(), self._forms
+        if message["role"] in _USUAL_ROLE and not forms.has_role(message["role"]):
+            message["role"] = _USUAL_ROLE[message["role"]]
+        if message.get("content") is not None:
+            message["content"] = self._content(message, path)
+        if message["role"] == "assistant":
+            message = self._with_reasoning(message)
+        if _is_plain(message):
+            return message
+        message = normalize_message(message)
+        if message.get("tool_calls"):
+            if forms.call.text_arguments:
+                message = with_arguments(message, arguments_as_text)
+            if forms.call.null_content and not text_of(message):
+                message["content"] = None
+        return message
+
+    def _content(self, message: Message, path: str) -> str | list[dict[str, object]]:
+        role, content = message["role"], message.get("content") or ""
+        forms = self._forms.content(role)
+        if isinstance(content, list):
+            content = [self._part(part) for part in content]
+            if forms.many_parts:
+                return content
             if all(part["type"] == "text" for part in content):
                 if len(content) != 1 or not forms.one_part:
-                    content = text_of(message)
-            elif not forms.one_part:
+                    content = text_of({"role": role, "content": content})
+            elif not forms.one_part and "tool_reference" not in (p["type"] for p in content):
                 raise InputError(
                     f"{path} has media, but the chat template prints only text in {role} messages"
                 )
         if isinstance(content, str) and forms.one_part and not forms.string:
-            content = [text_part(content)]
-        # OpenAI's clients send `content=None` with a tool call, and some templates raise on it.
-        if content is None and "content" in message:
-            chat = [self.message("user"), _normalized(message)]
-            if self._jinja.try_render(chat) is None:
-                content = "" if forms.string else [text_part("")]
-        return _normalized(message if content is None else {**message, "content": content})
+            return [text_part(content)]
+        return content
 
-    def _forms_of(self, role: str) -> _ContentForms:
-        if (forms := self._forms.get(role)) is None:
-            forms = self._probe_forms(role)
-            # Callers can invent roles, so the cache needs a bound.
-            if role in _USUAL_ROLES or len(self._forms) < 64:
-                self._forms[role] = forms
-                if forms.string:
-                    self._string_roles.add(role)
-        return forms
+    def _part(self, part: dict[str, object]) -> dict[str, object]:
+        if part["type"] == "tool_reference" and "tool_reference" not in self._jinja.source:
+            return text_part(str(part["name"]))
+        return part
 
-    def _probe_forms(self, role: str) -> _ContentForms:
-        string = self._probe(role, SENTINEL)
-        # A template that prints the list itself, and not its text, also prints the extra key.
-        one = self._probe(role, [text_part(SENTINEL) | {"extra": SECOND_SENTINEL}]) or ""
-        many = self._probe(role, [text_part(SENTINEL), text_part(SECOND_SENTINEL)]) or ""
-        prints_string = SENTINEL in (string or "")
-        prints_part = SENTINEL in one and SECOND_SENTINEL not in one
-        if not (prints_string or prints_part):
-            # No form is known to work, so the message goes to the template as it is.
-            return _ContentForms(False, False, True, dropped=string is not None)
-        return _ContentForms(prints_string, prints_part, prints_part and SECOND_SENTINEL in many)
-
-    def _probe(self, role: str, content: str | list[dict[str, object]]) -> str | None:
-        """The rendering of the shortest valid chat that has such a message."""
-        message: Message = {"role": role, "content": content}
-        if role == "user":
-            return self._jinja.try_render([message])
-        question = self.message("user")
-        if role in ("system", "developer"):
-            return self._jinja.try_render([message, question])
-        if role == "assistant":
-            return self._jinja.try_render([question, message])
-        result = cast(Message, {**message, "tool_call_id": PROBE_CALL[0], "name": PROBE_CALL[1]})
-        call = self.call_message([PROBE_CALL], "", "b")
-        return self._jinja.try_render([question, call, result], PROBE_OPTIONS)
+    def _with_reasoning(self, message: Message) -> Message:
+        forms, reasoning = self._forms, message.get("reasoning_content")
+        if reasoning is None:
+            return message | {"reasoning_content": ""} if forms.needs_reasoning else message
+        if reasoning and forms.has_thinking_part:
+            content = message.get("content") or []
+            parts = [text_part(content)] if isinstance(content, str) else content
+            return message | {"content": [{"type": "thinking", "thinking": reasoning}, *parts]}
+        return cast(Message, {**dict.fromkeys(forms.reasoning_keys, reasoning), **message})
 
 
-def is_plain(message: Message) -> bool:
+def _is_plain(message: Message) -> bool:
     """Whether a message is only a role and a string, as most are."""
     return len(message) == 2 and type(message.get("content")) is str
-
-
-def _normalized(message: Message) -> Message:
-    return message if is_plain(message) else normalize_message(message)

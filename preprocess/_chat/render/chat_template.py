@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import cached_property
 
 from promptwire.preprocess._chat.guard import ChatEncoder, ControlTokens
-from promptwire.preprocess._chat.render.adapter import MessageAdapter, is_plain
+from promptwire.preprocess._chat.render.adapter import MessageAdapter
 from promptwire.preprocess._chat.render.end_tokens import EndTokens
 from promptwire.preprocess._chat.render.jinja_template import JinjaTemplate, Options, TemplateError
 from promptwire.preprocess._chat.render.messages import Message
@@ -97,7 +97,7 @@ class ChatTemplate:
 def _untrusted_text(messages: Sequence[Message], options: Options) -> str:
     """All the text that `_render_masked` masks, joined."""
     untrusted = [
-        message["content"] if is_plain(message) else message
+        message.get("content") if len(message) == 2 and "content" in message else message
         for message in messages
         if message["role"] not in _TRUSTED_ROLES
     ]

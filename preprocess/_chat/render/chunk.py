@@ -13,10 +13,13 @@ from promptwire.inputs._checks import (
     CheckedTokens,
     CheckedToolChoice,
     check_choice_has_tool,
+    tool_names,
 )
 from promptwire.inputs._values import check_bool, join_path
 from promptwire.preprocess._chat.render.chat_template import ChatTemplate
+from promptwire.preprocess._chat.render.embedding_parts import check_marks, mark_embeddings
 from promptwire.preprocess._chat.render.jinja_template import Options, TemplateError
+from promptwire.preprocess._chat.render.left_out import warn_of_left_out
 from promptwire.preprocess._chat.render.media_parts import extract_media
 from promptwire.preprocess._chat.render.messages import SENTINEL, Message, append_text
 from promptwire.preprocess._chat.render.model_templates import ModelTemplates
@@ -49,6 +52,8 @@ class Chunk:
     """The media and the cache salt, which go into the token prompt."""
     path: str
     """The path of the messages, for errors."""
+    embedding_paths: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """The marks that stand for embeddings in the messages, each with the path of its part."""
 
     def render(self, history: Sequence[Message] = (), select: Callable[[str], str] = str) -> str:
         """The masked text of `history` and then these messages, or the part that `select` picks."""
@@ -60,6 +65,8 @@ class Chunk:
             text = select(self.template.jinja.render(messages, self.options, self.generation))
         else:
             text = self.template.render_guarded(messages, self.options, self.generation, select)
+        check_marks(text, self.embedding_paths)
+        self._warn_of_left_out(history, self.template.controls.unmask(text))
         if not self.continue_final:
             return text
         before, found, after = text.rpartition(end)
@@ -70,8 +77,26 @@ class Chunk:
             )
         return before if after.startswith(" ") else before.rstrip()
 
+    def _warn_of_left_out(self, history: Sequence[Message], text: str) -> None:
+        template = self.template
+
+        def render(messages: list[Message]) -> str | None:
+            if not self.generate and messages[-1]["role"] == "system":
+                # Some templates print a system message only as a part of the next one.
+                messages.append(template.adapter.message("user"))
+            return template.try_render([*history, *messages], self.options, self.generation)
+
+        warn_of_left_out(self.messages, text, render)
+        if not history and "tools" in template.jinja.variables:
+            names = tool_names(self.options.tools or ())
+            if any(name.isascii() and name not in text for name in names):
+                warnings.warn("the chat template leaves out tools", stacklevel=1)
+
     def prompt(self, ids: list[int]) -> CheckedTokens:
-        """The token prompt that has these ids and the chat's media."""
+        """The token prompt that has these ids and the chat's media.
+
+        Each part that holds embeddings is one `EMBEDDING_ID`, which the caller expands.
+        """
         return cast(CheckedTokens, {"prompt_token_ids": ids, **self.prompt_keys})
 
     @contextmanager
@@ -127,6 +152,7 @@ def read_chunk(
     messages, media = extract_media(chat, templates.placeholders, path, limits)
     carried = {key: chat.get(key) for key in _CARRIED_KEYS if key in chat}
     messages_path = join_path(path, "messages")
+    messages, embedding_paths = mark_embeddings(messages, messages_path)
     return Chunk(
         template=template,
         messages=template.adapter.adapt(messages, messages_path),
@@ -138,6 +164,7 @@ def read_chunk(
         trusted=chat.get("trust_content", False),
         prompt_keys=carried | media,
         path=messages_path,
+        embedding_paths=embedding_paths,
     )
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from blake3 import blake3
 from jinja2 import meta
 
-from promptwire.inputs import InputError
+from promptwire.inputs import InputError, UnsupportedError
 from promptwire.preprocess._chat.render.independence import renders_messages_independently
 from promptwire.preprocess._chat.render.messages import (
     Message,
@@ -17,7 +17,13 @@ from promptwire.preprocess._chat.render.messages import (
     arguments_as_text,
     with_arguments,
 )
-from promptwire.preprocess._model import plain_template_data, template_environment
+from promptwire.preprocess._chat.render.sandbox import (
+    RenderLimitError,
+    compile_with_limits,
+    environment,
+    render_with_limits,
+)
+from promptwire.preprocess._model import plain_template_data
 
 
 class TemplateError(InputError):
@@ -42,14 +48,13 @@ class JinjaTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, object]) -> None:
         self.source = source
         self._special_tokens = dict(special_tokens)
-        environment = template_environment()
         try:
-            self._syntax = environment.parse(source)
-            self._compiled = environment.from_string(self._syntax)
+            self._syntax = environment().parse(source)
+            self._compiled = compile_with_limits(self._syntax)
+        except UnsupportedError:
+            raise
         except Exception as error:
             raise InputError(f"the chat template is not valid Jinja: {error}") from error
-        # Each rendering copies the globals, which is slow for the ChainMap that they come in.
-        self._compiled.globals = dict(self._compiled.globals)
 
     @cached_property
     def digest(self) -> str:
@@ -64,7 +69,8 @@ class JinjaTemplate:
     @cached_property
     def has_independent_messages(self) -> bool:
         """Whether the middle of a chat can be left out without changing the text of the rest."""
-        return renders_messages_independently(self._syntax)
+        # Compiling has changed the other syntax tree.
+        return renders_messages_independently(environment().parse(self.source))
 
     def render(
         self, messages: Sequence[Message], options: Options, generation: bool = False
@@ -73,6 +79,7 @@ class JinjaTemplate:
 
         Raises:
             TemplateError: The template raised, with each form of the tool calls' arguments.
+            RenderLimitError: The template loops or prints without end.
         """
         context = {
             **self._special_tokens,
@@ -85,14 +92,16 @@ class JinjaTemplate:
         if options.now is not None:
             context["strftime_now"] = options.now.strftime
         try:
-            return self._compiled.render(context, messages=list(messages))
+            return render_with_limits(self._compiled, context | {"messages": list(messages)})
+        except RenderLimitError:
+            raise
         except Exception as error:
             # Some templates take a call's arguments only as a dict, and some only as JSON text.
             for convert in (arguments_as_dict, arguments_as_text):
                 converted = [with_arguments(message, convert) for message in messages]
                 if converted != list(messages):
                     with suppress(Exception):
-                        return self._compiled.render(context, messages=converted)
+                        return render_with_limits(self._compiled, context | {"messages": converted})
             reason = f"the chat template raised {type(error).__name__}: {error}"
             raise TemplateError(reason) from error
 

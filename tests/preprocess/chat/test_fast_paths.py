@@ -60,7 +60,7 @@ def test_leaving_out_the_middle_of_a_chat_changes_no_appended_id(model_with, nam
         for role, text, generate in turns:
             prompt = {"messages": [{"role": role, "content": text}]}
             ids, state = chat.extend(state, prompt, generate=generate, first=True)
-            state = chat.record_reply(state, [70, 71] if generate else [])
+            state = state.with_reply_ids([70, 71] if generate else [])
             chunks.append(ids)
         return chunks
 

@@ -266,7 +266,7 @@ def test_a_later_turn_has_the_ids_that_it_has_in_the_whole_chat(model, is_closed
     first, state = chat.extend(None, {"messages": [user("a")]}, generate=True, first=True)
     start = len(first["prompt_token_ids"])
     end = whole.index(model.tokenizer.convert_tokens_to_ids("<|im_end|>"), start) + is_closed
-    state = chat.record_reply(state, whole[start:end])
+    state = state.with_reply_ids(whole[start:end])
     second, _ = chat.extend(state, {"messages": [user(text)]}, generate=True, first=False)
     assert second["prompt_token_ids"] == whole[end:]
 

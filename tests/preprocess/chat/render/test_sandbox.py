@@ -39,3 +39,25 @@ def test_every_attribute_lookup_goes_through_the_sandbox(monkeypatch):
     template = JinjaTemplate("{% for m in messages %}{{ loop.index }}{{ m.role }}{% endfor %}", {})
     assert template.render([user("a")], Options()) == "1user"
     assert seen == ["index", "role"]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% set r = range(99999) %}{% for a in r %}{% for b in r if 0 %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n else '' }}{% endmacro %}{{ f(60) }}",
+        "{% for i in range(99999) %}{{ 'x' * 99999 }}{% endfor %}",
+        "{% set n = namespace(s='x') %}{% for i in range(99) %}{% set n.s=n.s~n.s %}{% endfor %}",
+        "{{ 'x' * 10 ** 12 }}",
+        "{{ 9 ** (9 ** 12) }}",
+    ],
+)
+def test_a_template_cannot_loop_or_print_without_end(template):
+    with pytest.raises(InputError, match="the chat template (takes|makes|computes)"):
+        JinjaTemplate(template, {}).render([user("a")], Options())
+
+
+def test_the_limits_on_a_template_grow_with_the_chat():
+    pairs = "{% for a in messages %}{% for b in messages %}{% endfor %}{{ a.content }}{% endfor %}"
+    text = JinjaTemplate(pairs, {}).render([user("a" * 5000)] * 1100, Options())
+    assert len(text) == 5_500_000
