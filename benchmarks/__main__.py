@@ -13,12 +13,13 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
-from benchmarks import chart, engines, growth, input_layer, soak, stall, startup
+from benchmarks import chart, engines, growth, input_layer, output_layer, soak, stall, startup
 from benchmarks.rows import Row
 from benchmarks.worker import ROOT, BenchmarkError
 
 _OTHER_GROUPS = {
     "import": startup.run,
+    "outputs": output_layer.run,
     "embedded": engines.run_embedded,
     "vllm": engines.run_vllm,
     "stall": stall.run,

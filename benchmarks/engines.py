@@ -15,6 +15,7 @@ from benchmarks.worker import BenchmarkError, Worker
 
 _REQUESTS, _TOKENS = 16, 32
 _TURNS, _CHUNK_TOKENS, _REPLY_TOKENS = 10, 96, 4
+_BARE, _EMBEDDED = "bare AsyncLLM", "embedded"
 
 Times = dict[str, list[float]]
 Generate = Callable[[list[str]], Awaitable[list[list[int]]]]
@@ -24,6 +25,8 @@ def run_embedded(repeats: int, seed: int) -> Iterator[Row]:
     with Worker() as worker:
         times = worker.call("engines.embedded_batches", repeats, seed)
         yield speedup("embedded", "Embedded engine, 16 requests of 32 tokens", times, 0.9)
+        times = worker.call("engines.embedded_sampling", min(repeats, 3), seed)
+        yield speedup("embedded", "Embedded engine, 64 sampled requests of 32 tokens", times, 1.2)
         times = worker.call("engines.embedded_turns", repeats, seed)
         yield speedup("embedded", "Embedded engine, first token of turn 10", times, 4)
 
@@ -39,7 +42,9 @@ def run_crowd(repeats: int, seed: int) -> Iterator[Row]:
 def run_vllm(repeats: int, seed: int) -> Iterator[Row]:
     with Worker() as worker:
         times = worker.call("engines.vllm", repeats, seed)
+    embedded = {US: times.pop(_EMBEDDED), _BARE: times[_BARE]}
     yield speedup("vllm", "Bridge to vLLM, 16 requests of 32 tokens", times, 0.97)
+    yield speedup("vllm", "Embedded engine beside vLLM, 16 requests of 32 tokens", embedded, 0.9)
 
 
 def embedded_batches(repeats: int, seed: int) -> Times:
@@ -54,6 +59,23 @@ def embedded_batches(repeats: int, seed: int) -> Times:
         return model.generate(**batch, **lengths, do_sample=False)[:, -_TOKENS:].tolist()
 
     return runner.run(_race({US: _through(bridge), "generate": generate}, repeats, seed))
+
+
+def embedded_sampling(repeats: int, seed: int) -> Times:
+    from transformers import AutoTokenizer
+
+    runner, model, bridge = _embedded()
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM, padding_side="left")
+    sampling = {"temperature": 0.7, "top_p": 0.9}
+
+    async def generate(texts: list[str]) -> list[list[int]]:
+        batch = tokenizer(texts, padding=True, return_tensors="pt")
+        lengths = {"min_new_tokens": _TOKENS, "max_new_tokens": _TOKENS}
+        ids = model.generate(**batch, **lengths, **sampling, do_sample=True, top_k=0)
+        return ids[:, -_TOKENS:].tolist()
+
+    contenders = {US: _through(bridge, **sampling), "generate": generate}
+    return runner.run(_race(contenders, repeats, seed, 64, is_greedy=False))
 
 
 def embedded_turns(repeats: int, seed: int) -> Times:
@@ -110,7 +132,9 @@ def vllm(repeats: int, seed: int) -> Times:
             async def bare(texts: list[str]) -> list[list[int]]:
                 return await asyncio.gather(*map(one, texts))
 
-            return await _race({US: _through(bridge), "bare AsyncLLM": bare}, repeats, seed)
+            async with AsyncBridge(SMOLLM, engine="transformers", dtype="float32") as embedded:
+                contenders = {US: _through(bridge), _BARE: bare, _EMBEDDED: _through(embedded)}
+                return await _race(contenders, repeats, seed)
 
     return asyncio.run(main())
 
@@ -120,10 +144,12 @@ def _salted(text: str) -> dict[str, str]:
     return {"prompt": text, "cache_salt": uuid.uuid4().hex}
 
 
-def _through(bridge: Any) -> Generate:
+def _through(bridge: Any, temperature: float = 0, top_p: float = 1) -> Generate:
     from promptwire import SamplingParams
 
-    params = SamplingParams(temperature=0, min_tokens=_TOKENS, max_tokens=_TOKENS)
+    params = SamplingParams(
+        temperature=temperature, top_p=top_p, min_tokens=_TOKENS, max_tokens=_TOKENS
+    )
 
     async def one(text: str) -> list[int]:
         stream = bridge.generate(_salted(text), params)
@@ -135,12 +161,19 @@ def _through(bridge: Any) -> Generate:
     return generate
 
 
-async def _race(contenders: dict[str, Generate], repeats: int, seed: int) -> Times:
+async def _race(
+    contenders: dict[str, Generate],
+    repeats: int,
+    seed: int,
+    count: int = _REQUESTS,
+    *,
+    is_greedy: bool = True,
+) -> Times:
     """The first round is a warm-up."""
     times: Times = {name: [] for name in contenders}
     names = list(contenders)
     for repeat in range(-1, repeats):
-        texts = Corpus([seed, repeat]).texts(_REQUESTS, 24)
+        texts = Corpus([seed, repeat]).texts(count, 24)
         names.reverse()
         replies = []
         for name in names:
@@ -149,7 +182,8 @@ async def _race(contenders: dict[str, Generate], repeats: int, seed: int) -> Tim
             if repeat >= 0:
                 times[name].append(time.perf_counter() - start)
         # Rounding depends on how requests fall into batches, and may flip one near tie.
-        if sum(ours != theirs for ours, theirs in zip(*replies, strict=True)) > 1:
+        differing = sum(len(set(map(tuple, row))) > 1 for row in zip(*replies, strict=True))
+        if is_greedy and differing > 1:
             raise BenchmarkError(f"the replies of {names} differ")
     return times
 

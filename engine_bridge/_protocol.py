@@ -125,7 +125,7 @@ class EngineRequest:
     """If false, nothing is read before the reply ends, so it may come as one output."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, init=False)
 class EngineOutput:
     """What is new since the last output of a request."""
 
@@ -146,6 +146,31 @@ class EngineOutput:
     policy_versions: Sequence[str | None] | None = None
     """For each id, the `version` of the weights that sampled it; `None` for the first weights.
     Without this field, the bridge takes the version that is current when the output arrives."""
+
+    def __init__(
+        self,
+        *,
+        token_ids: Sequence[int] = (),
+        logprobs: Sequence[float] | None = None,
+        top_logprobs: Sequence[dict[int, float]] | None = None,
+        finish_reason: FinishReason | None = None,
+        cached_tokens: int | None = None,
+        prompt_logprobs: Sequence[float | None] | None = None,
+        prompt_top_logprobs: Sequence[dict[int, float] | None] | None = None,
+        policy_versions: Sequence[str | None] | None = None,
+    ) -> None:
+        # One is made for each id, and a frozen dataclass's own constructor is much slower.
+        fields = {
+            "token_ids": token_ids,
+            "logprobs": logprobs,
+            "top_logprobs": top_logprobs,
+            "finish_reason": finish_reason,
+            "cached_tokens": cached_tokens,
+            "prompt_logprobs": prompt_logprobs,
+            "prompt_top_logprobs": prompt_top_logprobs,
+            "policy_versions": policy_versions,
+        }
+        object.__setattr__(self, "__dict__", fields)
 
 
 @dataclass(frozen=True, kw_only=True)

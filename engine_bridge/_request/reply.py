@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TypedDict
 
 from promptwire.engine_bridge._protocol import EngineOutput, EngineRequest, FinishReason
-from promptwire.engine_bridge._request.parts import PartFields, PartsReader
+from promptwire.engine_bridge._request.parts import PartsReader
 from promptwire.engine_bridge._request.plan import Plan
 from promptwire.engine_bridge._request.text import ReplyText
 from promptwire.engine_bridge._results import Delta
@@ -31,12 +31,15 @@ class ReplyReader:
         self.request = request
         self.ended_by_stop_string = False
         """The engine does not know of stop strings, so it then has to be aborted."""
-        self._plan, self._params = plan, plan.params
+        self._params = plan.params
+        self._blank_fields = vars(Delta(text="", token_ids=[], turn=plan.turn, index=request.index))
         self._stop_ids = frozenset(request.params.stop_token_ids)
         self._wanted_logprobs = request.params.logprobs
         self._count = 0
         self._prompt_fields: _PromptFields = {}
-        self._unread: list[EngineOutput] = []
+        self._ids: list[int] = []
+        self._logprobs: list[float] = []
+        self._top_logprobs: list[dict[int, float]] = []
         self._versions: list[str | None] = []
         prompt = ids_of(decoder_side(request.inputs))
         self._text = ReplyText(tokenizer, prompt, plan.params, plan.special_stops)
@@ -57,16 +60,25 @@ class ReplyReader:
             self._prompt_fields["prompt_logprobs"] = list(output.prompt_logprobs)
         if output.prompt_top_logprobs is not None:
             self._prompt_fields["prompt_top_logprobs"] = list(output.prompt_top_logprobs)
-        self._versions += output.policy_versions or [version] * len(ids)
+        if version is not None or output.policy_versions is not None:
+            self._versions += [None] * (self._count - len(self._versions))
+            self._versions += output.policy_versions or [version] * len(ids)
 
         if self._params.max_tokens == 0:
             return [self.finish("length")] if ids or output.finish_reason else ()
         if self.request.streaming:
             return self._read_each_id(output)
-        self._unread.append(output)
+        self._ids += ids
+        if self._wanted_logprobs is not None:
+            self._logprobs += output.logprobs or ()
+            self._top_logprobs += output.top_logprobs or ()
         self._count += len(ids)
         goes_on = self._count < self.request.max_tokens and self._stop_ids.isdisjoint(ids)
-        return () if goes_on and output.finish_reason is None else [self._read_all_ids()]
+        return (
+            ()
+            if goes_on and output.finish_reason is None
+            else [self._read_all_ids(output.finish_reason)]
+        )
 
     def finish(self, reason: FinishReason) -> Delta:
         """A last delta that has no id, with the text that was held back."""
@@ -94,25 +106,22 @@ class ReplyReader:
                 return deltas
         return [self.finish(output.finish_reason)] if output.finish_reason else deltas
 
-    def _read_all_ids(self) -> Delta:
-        outputs = self._unread
-        ids = [token for output in outputs for token in output.token_ids]
+    def _read_all_ids(self, engines: FinishReason | None) -> Delta:
+        ids = self._ids
         count = min(len(ids), self.request.max_tokens)
         count = min([count, *(ids.index(token) + 1 for token in self._stop_ids.intersection(ids))])
-        finish = outputs[-1].finish_reason if count == len(ids) else None
+        finish = engines if count == len(ids) else None
         self._count = count
         del ids[count:]
         if not ids:
             return self.finish(finish or "length")
         last, detokenizer = ids[-1], self._text.detokenizer
         text = detokenizer.add_all(ids if self._shows(last) else ids[:-1]) + detokenizer.flush()
-        logprobs, top_logprobs = [], []
-        if self._wanted_logprobs is not None:
-            logprobs = [value for output in outputs for value in output.logprobs or ()]
-            top_logprobs = [value for output in outputs for value in output.top_logprobs or ()]
         reason = last if last in self._params.stop_token_ids else None
         finish = self._finish_reason(last, finish)
-        return self._delta(text, ids, logprobs[:count], top_logprobs[:count], finish, reason)
+        return self._delta(
+            text, ids, self._logprobs[:count], self._top_logprobs[:count], finish, reason
+        )
 
     def _finish_reason(self, token: int, engines: FinishReason | None) -> FinishReason | None:
         if token in self._stop_ids:
@@ -139,26 +148,25 @@ class ReplyReader:
         finish: FinishReason | None,
         stop_reason: str | int | None,
     ) -> Delta:
-        prompt_fields, self._prompt_fields = self._prompt_fields, {}
-        versions = self._versions[self._count - len(ids) : self._count]
-        parts: PartFields = {}
+        fields = self._blank_fields.copy()
+        fields["text"], fields["token_ids"] = text, ids
+        if finish is not None:
+            fields.update(finish_reason=finish, stop_reason=stop_reason)
+        if self._wanted_logprobs is not None:
+            top = list(top_logprobs) if self._wanted_logprobs else None
+            fields.update(logprobs=list(logprobs), top_logprobs=top)
+        if self._versions and any(versions := self._versions[self._count - len(ids) : self._count]):
+            fields["policy_versions"] = versions + [None] * (len(ids) - len(versions))
+        if self._prompt_fields:
+            fields.update(self._prompt_fields)
+            self._prompt_fields = {}
         if self._parts is not None:
-            parts = self._parts.read(
-                ids, text, is_held=bool(self._text.stops.held), at_end=bool(finish)
-            )
-        return Delta(
-            **parts,
-            text=text,
-            token_ids=ids,
-            turn=self._plan.turn,
-            index=self.request.index,
-            logprobs=None if self._wanted_logprobs is None else list(logprobs),
-            top_logprobs=list(top_logprobs) if self._wanted_logprobs else None,
-            policy_versions=versions if any(versions) else None,
-            finish_reason=finish,
-            stop_reason=stop_reason,
-            **prompt_fields,
-        )
+            is_held = bool(self._text.stops.held)
+            fields.update(self._parts.read(ids, text, is_held=is_held, at_end=bool(finish)))
+        # One is made for each id, and a frozen dataclass's own constructor is much slower.
+        delta = object.__new__(Delta)
+        object.__setattr__(delta, "__dict__", fields)
+        return delta
 
 
 def interrupted_delta(plan: Plan, tokenizer: TextTokenizer, delivered: Sequence[Delta]) -> Delta:

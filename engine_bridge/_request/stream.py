@@ -49,11 +49,10 @@ class Stream:
 
     def __init__(self, owner: StreamOwner, tokenizer: TextTokenizer, plan: Plan) -> None:
         self.plan = plan
-        self.is_awaited = False
-        """A reader is waiting for the next delta right now."""
         self._owner = owner
         self._ready: deque[Delta | Exception] = deque()
-        self._has_news = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._reader: asyncio.Future[None] | None = None
         self._unfinished = plan.params.n
         self._timer: asyncio.TimerHandle | None = None
         self._time_left = owner.timeout
@@ -69,15 +68,20 @@ class Stream:
         else:
             self._deliver(_empty_delta(plan, index) for index in range(plan.params.n))
 
+    @property
+    def is_awaited(self) -> bool:
+        """Whether a reader is waiting for the next delta right now."""
+        return self._reader is not None
+
     def start_timer(self) -> None:
         if self._tasks and self._time_left is not None and self._owner.timeout is not None:
             error = timeout_error(self._owner.timeout)
-            self._timer = asyncio.get_running_loop().call_later(self._time_left, self.abort, error)
+            self._timer = self._loop.call_later(self._time_left, self.abort, error)
 
     def stop_timer(self) -> None:
         """The time until `start_timer` does not count towards the timeout."""
         if self._timer is not None:
-            self._time_left = self._timer.when() - asyncio.get_running_loop().time()
+            self._time_left = self._timer.when() - self._loop.time()
             self._timer.cancel()
             self._timer = None
 
@@ -124,12 +128,11 @@ class Stream:
         if not self._unfinished:
             raise StopAsyncIteration
         while not self._ready:
-            self._has_news.clear()
-            self.is_awaited = True
+            self._reader = self._loop.create_future()
             try:
-                await self._has_news.wait()
+                await self._reader
             finally:
-                self.is_awaited = False
+                self._reader = None
         item = self._ready.popleft()
         if isinstance(item, Exception):
             raise item
@@ -138,7 +141,8 @@ class Stream:
 
     def _deliver(self, items: Iterable[Delta | Exception]) -> None:
         self._ready.extend(items)
-        self._has_news.set()
+        if self._reader is not None and not self._reader.done():
+            self._reader.set_result(None)
 
     def _on_task_done(self, task: "asyncio.Task[None]") -> None:
         self._tasks.discard(task)

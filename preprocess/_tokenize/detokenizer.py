@@ -1,6 +1,7 @@
 """Turns sampled ids into text one id at a time, and never emits part of a character."""
 
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 from promptwire.inputs import EMBEDDING_ID
 from promptwire.preprocess._tokenize.tokenizer import TextTokenizer
@@ -8,6 +9,18 @@ from promptwire.preprocess._tokenize.tokenizer import TextTokenizer
 _REPLACEMENT = "\ufffd"
 _CHARACTER_IDS = 4  # The most ids that one character can span.
 _TAIL_SIZES = range(4, 17)
+_KNOWN_TEXTS: WeakKeyDictionary[TextTokenizer, dict[int, str] | None] = WeakKeyDictionary()
+
+
+def _known_texts(tokenizer: TextTokenizer) -> dict[int, str] | None:
+    """The texts of the ids seen so far that are whole characters, if neighbours cannot change them.
+
+    That holds for a byte-level decoder, which only joins the ids' bytes.
+    """
+    if tokenizer not in _KNOWN_TEXTS:
+        decoder = getattr(getattr(tokenizer.reference, "backend_tokenizer", None), "decoder", None)
+        _KNOWN_TEXTS[tokenizer] = {} if type(decoder).__name__ == "ByteLevel" else None
+    return _KNOWN_TEXTS[tokenizer]
 
 
 class Detokenizer:
@@ -25,11 +38,16 @@ class Detokenizer:
         self._pending: list[int] = []  # Ids whose text ends in an incomplete character.
         self._sent = 0  # How many characters of their text were already returned.
         self._pending_length = 0
+        self._known = _known_texts(tokenizer)
         self._before, self._whole_before = self._prompt_context(self._tail(prompt))
         self._text_before = self._decode(self._before)
 
     def add(self, token: int) -> str:
         """Add an id, and return the characters that it completes."""
+        if self._known is not None and not self._pending and token in self._known:
+            self._before = [token]
+            self._text_before = self._whole_before = self._known[token]
+            return self._text_before
         may_be_skipped = token in self._tokenizer.special_ids or token >= self._tokenizer.size
         if may_be_skipped and not self._decode([token]):
             return ""
@@ -68,6 +86,9 @@ class Detokenizer:
     def _move_past_pending(self, *, is_whole: bool) -> None:
         """Make the pending ids the context of the next one."""
         before, text = self._pending, self._decode(self._pending)
+        is_plain = len(before) == 1 and text and _REPLACEMENT not in text
+        if self._known is not None and is_plain and before[0] not in self._tokenizer.special_ids:
+            self._known[before[0]] = text
         if not is_whole and (not text or text[0] == _REPLACEMENT):
             before = self._before + before
             if len(before) > 2 * _TAIL_SIZES[-1]:
