@@ -52,7 +52,10 @@ class _ChatTokenizer(TokenizersBackend):
 
     def __init__(self, backend: "Tokenizer", file: str, mistral: object) -> None:
         self._file, self._given = file, mistral
-        super().__init__(tokenizer_object=backend, chat_template=_TEMPLATE, **_SPECIAL_TOKENS)
+        # transformers leaves this constructor without annotations.
+        super().__init__(  # type: ignore[no-untyped-call]
+            tokenizer_object=backend, chat_template=_TEMPLATE, **_SPECIAL_TOKENS
+        )
 
     @property
     def special_tokens_map(self) -> dict[str, Any]:

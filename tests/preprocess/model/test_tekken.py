@@ -59,7 +59,10 @@ def mistral(folder):
 
 @pytest.fixture(scope="module")
 def reference_ids(folder):
-    """The call that transformers' `apply_chat_template` makes for this tokenizer."""
+    """transformers' `apply_chat_template`, or its call to a mistral-common too old for it."""
+    if hasattr(wrapper := AutoTokenizer.from_pretrained(folder), "tokenizer"):
+        apply = wrapper.apply_chat_template
+        return lambda chat: apply(chat["messages"], chat.get("tools"))["input_ids"]
     tokenizer = MistralTokenizer.from_file(folder / "tekken.json")
     read = ChatCompletionRequest.from_openai
     return lambda chat: tokenizer.encode_chat_completion(read(**chat)).tokens
