@@ -145,6 +145,10 @@ class MockServer:
     def url(self):
         return f"http://127.0.0.1:{self.port}"
 
+    @property
+    def open_connections(self):
+        return len(self._handlers)
+
     async def start(self):
         self._listener = await asyncio.start_server(self._handle, "127.0.0.1", self.port)
         self.port = self._listener.sockets[0].getsockname()[1]

@@ -18,12 +18,15 @@ from promptwire.engine_bridge._engines.http.errors import (
     RetryableError,
 )
 from promptwire.engine_bridge._engines.http.events import EventParser
+from promptwire.engine_bridge._engines.http.exchange import Exchange
 from promptwire.engine_bridge._engines.http.options import API_KEY_VARIABLE, ServerOptions
 from promptwire.engine_bridge._engines.http.replies import Json, parse_object
 from promptwire.inputs import EngineError, InputError, PromptwireError
 
 MAX_REPLY_BYTES = 32 * 2**20
-"""The size limit of an event, and the default limit of a whole reply."""
+"""The size limit of a reply or an event, before the allowances below."""
+_BYTES_PER_LOGPROB = 256
+_BYTES_PER_STREAMED_TOKEN = 4096
 
 _MAX_ERROR_BYTES = 2**20
 _MAX_QUOTED_CHARS = 500
@@ -39,6 +42,7 @@ class Client:
 
     def __init__(self, url: str, options: ServerOptions, tls: ssl.SSLContext) -> None:
         self.url = url
+        self.events_read = 0
         self._options = options
         self._secrets = _secret_pattern(options)
         headers = httpx.Headers({"Content-Type": "application/json"})
@@ -56,32 +60,55 @@ class Client:
 
     async def query(self, path: str, body: Json | None = None) -> Json:
         """A `call` that runs no model, so `connect_timeout` limits its whole duration."""
-        seconds = self._options.connect_timeout
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                return await self.call(path, body)
-        raise RetryableError(f"{self.url} did not answer {path} in {seconds:g} s (connect_timeout)")
+        async with self._time_limit(path, self._options.connect_timeout, "connect_timeout"):
+            return await self.call(path, body)
 
-    async def call(
-        self, path: str, body: Json | bytes | None, limit: int = MAX_REPLY_BYTES
-    ) -> Json:
-        """Send a GET, or a POST if there is a body, and return the JSON reply."""
+    async def command(self, path: str, body: Json | None = None) -> Json:
+        """POST to a route that controls the server, with `admin_key` and within `timeout`.
+
+        Returns the JSON reply, or an empty object if the route answers with something else.
+        """
+        async with (
+            self._time_limit(path, self._options.timeout, "timeout"),
+            self._response(path, body or {}, self._options.admin_key) as response,
+        ):
+            data = await _read(response, _MAX_ERROR_BYTES) or b""
+        with suppress(MalformedReplyError):
+            return self._checked(parse_object(data), path)
+        return {}
+
+    async def call(self, path: str, body: Json | bytes | None, logprobs: int = 0) -> Json:
+        """Send a GET, or a POST if there is a body, and return the JSON reply.
+
+        `logprobs` is how many the request asks for. Each raises the size limit.
+        """
+        limit = MAX_REPLY_BYTES + _BYTES_PER_LOGPROB * logprobs
         async with self._response(path, body) as response:
             data = await _read(response, limit)
         if data is None:
             raise MalformedReplyError(f"it is larger than {limit:,} bytes")
         return self._checked(parse_object(data), path)
 
-    async def stream(self, path: str, body: Json | bytes) -> AsyncGenerator[Json, None]:
-        """Yield the reply's events. Closing the generator aborts the request on the server."""
-        parser = EventParser(MAX_REPLY_BYTES)
+    async def stream(
+        self, path: str, body: Json | bytes, tokens: int, logprobs: int = 0
+    ) -> AsyncGenerator[Json, None]:
+        """Yield the reply's events. Closing the generator aborts the request on the server.
+
+        `tokens` and `logprobs` are how many the request asks for in all. They set the size limits.
+        """
+        event_limit = MAX_REPLY_BYTES + _BYTES_PER_LOGPROB * logprobs
+        limit, size = 2 * event_limit + _BYTES_PER_STREAMED_TOKEN * tokens, 0
+        parser = EventParser(event_limit)
         async with self._response(path, body) as response:
             if not response.headers.get("content-type", "").startswith("text/event-stream"):
                 data = await _read(response, _MAX_ERROR_BYTES) or b""
                 self._checked(parse_object(data), path)
                 raise MalformedReplyError("it is not an event stream")
-            async for chunk in response.aiter_raw():
+            async for chunk in response.chunks():
+                if (size := size + len(chunk)) > limit:
+                    raise MalformedReplyError(f"the stream is larger than {limit:,} bytes")
                 for event in parser.feed(chunk):
+                    self.events_read += 1
                     if event != b"[DONE]":
                         yield self._checked(parse_object(event), path)
 
@@ -97,14 +124,26 @@ class Client:
         return shown + ("..." if len(line) > _MAX_QUOTED_CHARS else "")
 
     @asynccontextmanager
+    async def _time_limit(self, path: str, seconds: float, option: str) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(seconds):
+                yield
+        except TimeoutError:
+            message = f"{self.url} did not answer {path} in {seconds:g} s ({option})"
+            raise RetryableError(message) from None
+
+    @asynccontextmanager
     async def _response(
-        self, path: str, body: Json | bytes | None
-    ) -> AsyncIterator[httpx.Response]:
+        self, path: str, body: Json | bytes | None, key: str | None = None
+    ) -> AsyncIterator[Exchange]:
         content = json.dumps(body).encode() if isinstance(body, dict) else body
         method = "GET" if body is None else "POST"
+        headers = {} if key is None else {"Authorization": f"Bearer {key}"}
         try:
-            async with self._http.stream(method, self.url + path, content=content) as response:
-                if response.status_code != 200:
+            url = self.url + path
+            request = self._http.build_request(method, url, content=content, headers=headers)
+            async with Exchange(self._http, request) as response:
+                if response.status != 200:
                     raise await self._status_error(response, path)
                 yield response
             return
@@ -113,14 +152,14 @@ class Client:
         # httpx's error holds the request and its headers, so it must not be chained.
         raise RetryableError(f"the connection to {self.url} failed ({cause})") from None
 
-    async def _status_error(self, response: httpx.Response, path: str) -> PromptwireError:
+    async def _status_error(self, response: Exchange, path: str) -> PromptwireError:
         data = await _read(response, _MAX_ERROR_BYTES) or b""
         try:
             reason = _reason(parse_object(data))
         except MalformedReplyError:
             reason = data.decode(errors="replace")
         wait = _retry_after(response.headers.get("retry-after", ""))
-        return self._error(response.status_code, reason, path, wait)
+        return self._error(response.status, reason, path, wait)
 
     def _checked(self, reply: Json, path: str) -> Json:
         """Return the reply, unless it is an error that was sent with HTTP status 200."""
@@ -138,7 +177,8 @@ class Client:
         if status in (400, 413, 422):
             return InputError(message)
         if status in (401, 403):
-            return EngineError(f"{message}; check api_key in engine_options, or {API_KEY_VARIABLE}")
+            advice = f"check api_key and admin_key in engine_options, or {API_KEY_VARIABLE}"
+            return EngineError(f"{message}; {advice}")
         if status in (404, 405):
             return MissingRouteError(message)
         if status == 429:
@@ -150,13 +190,15 @@ class Client:
         return EngineError(message)
 
 
-async def _read(response: httpx.Response, limit: int) -> bytes | None:
+async def _read(response: Exchange, limit: int) -> bytes | None:
     """The body, or `None` if it is over the limit."""
+    if int(response.headers.get("content-length", 0)) > limit:
+        return None
     data = bytearray()
-    async for chunk in response.aiter_raw():
-        data += chunk
-        if len(data) > limit:
+    async for chunk in response.chunks():
+        if len(data) + len(chunk) > limit:
             return None
+        data += chunk
     return bytes(data)
 
 
@@ -178,7 +220,7 @@ def _retry_after(header: str) -> float:
 
 def _secret_pattern(options: ServerOptions) -> re.Pattern[str] | None:
     """A pattern for each secret, also as a server might echo it: escaped or without "Bearer"."""
-    values = [options.api_key or "", *options.headers.values()]
+    values = [options.api_key or "", options.admin_key or "", *options.headers.values()]
     secrets = {part for value in values for part in (value, value.rpartition(" ")[2]) if part}
     forms = {
         form

@@ -1,10 +1,12 @@
 """The server engine: the concurrency limit, timeouts, retries and cancellation of requests."""
 
 import asyncio
+import dataclasses
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Self
 
+from promptwire.engine_bridge._engines.http.control import PoolControl
 from promptwire.engine_bridge._engines.http.errors import MalformedReplyError, RetryableError
 from promptwire.engine_bridge._engines.http.local_model import LocalModel
 from promptwire.engine_bridge._engines.http.options import ServerOptions, checked_urls
@@ -12,7 +14,9 @@ from promptwire.engine_bridge._engines.http.pool import Member, Pool
 from promptwire.engine_bridge._engines.http.retries import wait_or_give_up
 from promptwire.engine_bridge._engines.http.servers import Server
 from promptwire.engine_bridge._engines.shared import EngineSetup
+from promptwire.engine_bridge._engines.shared.grammar import check_grammar
 from promptwire.engine_bridge._protocol import Capabilities, EngineOutput, EngineRequest
+from promptwire.engine_bridge._weights import Weights
 from promptwire.inputs import EngineError, InputError, UnsupportedError
 from promptwire.inputs._system import Tensor
 from promptwire.preprocess import pipeline_of
@@ -23,6 +27,12 @@ class _Outputs(asyncio.Queue[EngineOutput | None]):
 
     delivered = 0
     """How many ids have been put in. A request is retried only while this is 0."""
+
+    def add(self, output: EngineOutput, version: str | None) -> None:
+        """Record the version now, because the caller may read the ids after a later update."""
+        self.delivered += len(output.token_ids)
+        versions = [version] * len(output.token_ids)
+        self.put_nowait(dataclasses.replace(output, policy_versions=versions))
 
 
 class ServerEngine:
@@ -35,6 +45,7 @@ class ServerEngine:
     def __init__(self, pool: Pool, capabilities: Capabilities, concurrency: int) -> None:
         self.capabilities = capabilities
         self._pool = pool
+        self._control = PoolControl(pool)
         self._slots = asyncio.Semaphore(pool.options.max_concurrency or concurrency)
         self._tasks: set[asyncio.Task[None]] = set()
         self._closed = False
@@ -76,6 +87,21 @@ class ServerEngine:
     async def embed(self, token_ids: Sequence[int]) -> Tensor:
         return await asyncio.to_thread(self._pool.model.embed, token_ids)
 
+    async def check_weights(self, weights: Weights) -> None:
+        await self._control.check_weights(weights)
+
+    async def load_weights(self, weights: Weights, version: str) -> None:
+        await self._control.load_weights(weights, version)
+
+    async def sleep(self) -> None:
+        await self._control.sleep()
+
+    async def wake(self) -> None:
+        await self._control.wake()
+
+    async def reset_cache(self) -> None:
+        await self._control.reset_cache()
+
     async def release(self, session_id: str) -> None:
         self._pool.release(session_id)
 
@@ -93,6 +119,8 @@ class ServerEngine:
 
     async def _run(self, request: EngineRequest, outputs: _Outputs) -> None:
         """Make attempts until one succeeds, or until the request can no longer be retried."""
+        if (grammar := request.params.structured_outputs) is not None:
+            await check_grammar(grammar, strict=False)
         tried: set[Member] = set()
         retries = 0
         async with self._slots:
@@ -100,12 +128,13 @@ class ServerEngine:
                 try:
                     return await self._attempt(request, outputs, tried)
                 except (RetryableError, InputError) as error:
-                    if outputs.delivered:
+                    # Once a server has begun a reply, only a grammar can still be at fault.
+                    if isinstance(error, InputError) and (grammar or not outputs.delivered):
+                        raise
+                    if outputs.delivered or isinstance(error, InputError):
                         raise EngineError(
                             f"the reply broke off after token {outputs.delivered}: {error}"
                         ) from None
-                    if isinstance(error, InputError):
-                        raise
                     # A session waits for its busy server, which has its cache. Any other request
                     # moves to an untried server at once, and that does not count as a retry.
                     stays = error.kind == "busy" and request.session_id is not None
@@ -115,11 +144,12 @@ class ServerEngine:
                         tried.clear()
 
     async def _attempt(self, request: EngineRequest, outputs: _Outputs, tried: set[Member]) -> None:
+        await self._control.pause.wait()
         member, server = await self._pool.choose(request.session_id, tried)
         tried.add(member)
         member.load += 1
         try:
-            await self._read(server, member.client.url, request, outputs)
+            await self._read(member, server, request, outputs)
         except RetryableError as error:
             if error.kind == "down":
                 self._pool.mark_down(member, server, error)
@@ -128,19 +158,19 @@ class ServerEngine:
             member.load -= 1
 
     async def _read(
-        self, server: Server, url: str, request: EngineRequest, outputs: _Outputs
+        self, member: Member, server: Server, request: EngineRequest, outputs: _Outputs
     ) -> None:
-        seconds = self._pool.options.timeout
+        url, seconds = member.client.url, self._pool.options.timeout
         try:
-            async with asyncio.timeout(seconds) as deadline:
+            async with self._control.pause.timeout(seconds) as restart_timeout:
+                await self._control.wait_until_ready(member, server)
                 async with aclosing(server.generate(request)) as stream:
                     async for output in stream:
                         _check_ending(output, outputs.delivered, request, url)
-                        outputs.delivered += len(output.token_ids)
-                        outputs.put_nowait(output)
+                        outputs.add(output, member.version)
                         if output.finish_reason is not None:
                             return
-                        deadline.reschedule(asyncio.get_running_loop().time() + seconds)
+                        restart_timeout()
         except TimeoutError:
             raise RetryableError(f"{url} sent no token for {seconds:g} s (timeout)") from None
         except MalformedReplyError as error:

@@ -32,6 +32,7 @@ class ServerOptions:
     """The server engine's options. Each field is a key of `engine_options`; times are seconds."""
 
     api_key: str | None = dataclasses.field(default=None, repr=False)
+    admin_key: str | None = dataclasses.field(default=None, repr=False)
     headers: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
     served_model_name: str | None = None
     timeout: float = 300.0
@@ -116,6 +117,7 @@ def _headers(value: object, path: str) -> dict[str, str]:
 
 _CHECKS: Mapping[str, Callable[[object, str], Any]] = {
     "api_key": _secret,
+    "admin_key": _secret,
     "headers": _headers,
     "served_model_name": check_name,
     "timeout": partial(check_float, low=0, above=True),

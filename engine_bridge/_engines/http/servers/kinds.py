@@ -1,8 +1,6 @@
-"""The protocol that each kind of server implements, and finding out which kind is at a URL."""
+"""The kinds of server, and finding out which one is at a URL."""
 
 import asyncio
-from collections.abc import AsyncGenerator
-from typing import ClassVar, Protocol, Self
 
 from promptwire.engine_bridge._engines.http.client import Client
 from promptwire.engine_bridge._engines.http.errors import (
@@ -12,33 +10,10 @@ from promptwire.engine_bridge._engines.http.errors import (
 )
 from promptwire.engine_bridge._engines.http.local_model import LocalModel
 from promptwire.engine_bridge._engines.http.options import ServerOptions
-from promptwire.engine_bridge._engines.http.replies import Json
 from promptwire.engine_bridge._engines.http.servers import llama_cpp, vllm
 from promptwire.engine_bridge._engines.http.servers.identity import find_card
-from promptwire.engine_bridge._protocol import Capabilities, EngineOutput, EngineRequest
+from promptwire.engine_bridge._engines.http.servers.protocol import Server
 from promptwire.inputs import EngineError, InputError
-
-
-class Server(Protocol):
-    """One running server, which has been checked to serve our model."""
-
-    label: ClassVar[str]
-    """The name of this kind of server in error messages."""
-    owned_by: ClassVar[str]
-    """The `owned_by` in /v1/models that identifies this kind."""
-    capabilities: Capabilities
-    concurrency: int
-    """How many requests it should be given at once."""
-
-    @classmethod
-    async def connect(
-        cls, client: Client, card: Json, model: LocalModel, options: ServerOptions
-    ) -> Self:
-        """Check the tokenizer, and find the capabilities. `card` is our entry in /v1/models."""
-
-    def generate(self, request: EngineRequest) -> AsyncGenerator[EngineOutput, None]:
-        """Make one attempt, without retries. Each output has ids or a finish reason."""
-
 
 KINDS: tuple[type[Server], ...] = (vllm.VllmServer, llama_cpp.LlamaCppServer)
 

@@ -7,7 +7,7 @@ from contextlib import aclosing
 from typing import ClassVar, NamedTuple, Self
 
 from promptwire.engine_bridge._engines.http import replies as read
-from promptwire.engine_bridge._engines.http.client import MAX_REPLY_BYTES, Client
+from promptwire.engine_bridge._engines.http.client import Client
 from promptwire.engine_bridge._engines.http.errors import MalformedReplyError, RetryableError
 from promptwire.engine_bridge._engines.http.local_model import SAMPLE_TEXT, LocalModel
 from promptwire.engine_bridge._engines.http.options import ServerOptions
@@ -120,7 +120,11 @@ class LlamaCppServer:
     async def _subrequest(self, body: Json) -> AsyncGenerator[_Step, None]:
         """Yield every id of one subrequest in order. There is at least one."""
         seen: list[int] = []
-        async with aclosing(self.client.stream(_ROUTE, body | {"stream": True})) as events:
+        tokens = body["n_predict"]
+        stream = self.client.stream(
+            _ROUTE, body | {"stream": True}, tokens, tokens * body["n_probs"]
+        )
+        async with aclosing(stream) as events:
             async for event in events:
                 if read.count(event, "tokens_evaluated") != len(body["prompt"]):
                     raise MalformedReplyError("it is for a prompt of another length")
@@ -195,8 +199,7 @@ class LlamaCppServer:
             "logit_bias": [[self.model.sample_text_ids[1], 1e4]],
         }
         for width in (max(k, 32), max(k, 2048), self.model.vocab_size):
-            limit = MAX_REPLY_BYTES + 256 * width
-            known = self._logprobs(await self.client.call(_ROUTE, body | {"n_probs": width}, limit))
+            known = self._logprobs(await self.client.call(_ROUTE, body | {"n_probs": width}, width))
             if known is not None and token in known:
                 return known
         raise MalformedReplyError("it has no logprob for a sampled token")

@@ -7,7 +7,7 @@ from contextlib import aclosing
 from typing import ClassVar, Self
 
 from promptwire.engine_bridge._engines.http import replies as read
-from promptwire.engine_bridge._engines.http.client import MAX_REPLY_BYTES, Client
+from promptwire.engine_bridge._engines.http.client import Client
 from promptwire.engine_bridge._engines.http.errors import MalformedReplyError, RetryableError
 from promptwire.engine_bridge._engines.http.local_model import LocalModel
 from promptwire.engine_bridge._engines.http.options import ServerOptions
@@ -78,7 +78,8 @@ class VllmServer:
         last: EngineOutput | None = None
         checked = False
         route, body = await self._encode(request, name, stream=True)
-        async with aclosing(self.client.stream(route, body)) as events:
+        tokens, k = request.max_tokens, request.params.logprobs or 0
+        async with aclosing(self.client.stream(route, body, tokens, tokens * k)) as events:
             async for event in events:
                 if choices := read.required(event, "choices", list):
                     if last is not None:
@@ -104,7 +105,7 @@ class VllmServer:
         short = params.replace(min_tokens=min(params.min_tokens, 1))
         request = dataclasses.replace(request, params=short, max_tokens=1)
         route, body = await self._encode(request, name, stream=False)
-        reply = await self.client.call(route, body, MAX_REPLY_BYTES + 256 * len(prompt) * (k + 1))
+        reply = await self.client.call(route, body, len(prompt) * (k + 1) + (params.logprobs or 0))
         choice, vocab_size = replies.first_choice(reply), self.model.vocab_size
         self._check_prompt(request, reply)
         rows = replies.prompt_field(reply, "prompt_logprobs")
