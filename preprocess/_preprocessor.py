@@ -8,6 +8,7 @@ from promptwire.inputs import (
     DEFAULT_LIMITS,
     EMBEDDING_ID,
     ChatPrompt,
+    DataPrompt,
     InputError,
     Limits,
     ProcessorInputs,
@@ -39,6 +40,7 @@ from promptwire.preprocess._prepare import (
     prepare_pairs,
 )
 from promptwire.preprocess._tokenize import ExactPickle, TextTokenizer
+from promptwire.preprocess._training import TrainingExample, TrainOn, chat_example
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
@@ -260,6 +262,36 @@ class InputPreprocessor:
         """
         budget = budget_for(self.model.max_model_len, max_length, truncate)
         return prepare_pairs(self._pipeline, query, documents, budget)
+
+    def training_example(
+        self,
+        chat: ChatPrompt | DataPrompt,
+        *,
+        train_on: TrainOn = "assistant",
+        max_length: int | None = None,
+        truncate: Side | None = None,
+    ) -> TrainingExample:
+        """Turn a finished chat into ids, a loss mask and the message of each token.
+
+        Args:
+            chat: A chat prompt, or a data prompt whose plugin makes one. It is rendered without a
+                generation prompt.
+            train_on: "assistant" trains on every reply, from after its header to its end token.
+                "last_assistant" trains on the last one, and "all" on every token but the media's.
+            max_length: The most tokens allowed, if that is fewer than the model's limit.
+            truncate: "left" or "right" drops the oldest turns of a longer chat. `None` refuses it.
+
+        Returns:
+            The example. Its `message_index` counts the messages of `chat`, dropped ones included.
+
+        Raises:
+            ContextLengthError: The chat is too long, and cannot be truncated.
+            InputError: The chat or an option is wrong, the chat has nothing to train on, or its
+                template leaves it unproved which tokens are the assistant's.
+            UnsupportedError: The model is an encoder-decoder.
+        """
+        checked = checked_request(chat, "", self.limits)
+        return chat_example(self._pipeline, checked, train_on, max_length, truncate)
 
     def decode(self, ids: TokenIds, *, skip_special_tokens: bool = True) -> str:
         """Turn token ids into text.

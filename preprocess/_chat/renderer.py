@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from promptwire.inputs import InputError, Limits
 from promptwire.inputs._checks import CheckedChat, CheckedTokens
 from promptwire.preprocess._chat import turns
-from promptwire.preprocess._chat.render import Message, ModelTemplates, Options, read_chunk
+from promptwire.preprocess._chat.render import Chunk, Message, ModelTemplates, Options, read_chunk
 from promptwire.preprocess._chat.replies import PromptReplyParser, ReplyParser
 from promptwire.preprocess._chat.turns import ChatState, Entry
 from promptwire.preprocess._model import ModelInfo
@@ -52,6 +52,14 @@ class ChatRenderer:
             text, trusted=chunk.trusted, cache=True, salt=chat.get("cache_salt")
         )
         return chunk.prompt(self._templates.with_bos(ids))
+
+    def read(self, chat: CheckedChat) -> Chunk:
+        """A whole chat, ready to render more than once: the time that it prints is fixed."""
+        return read_chunk(self._templates, chat, Options(now=datetime.now()), self._limits)
+
+    def with_bos(self, ids: list[int]) -> list[int]:
+        """The ids at the start of a chat, with the BOS that a processor adds if they lack it."""
+        return self._templates.with_bos(ids)
 
     def extend(
         self, state: ChatState | None, chat: CheckedChat, *, generate: bool, first: bool

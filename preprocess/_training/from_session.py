@@ -1,14 +1,10 @@
 """The training example of a session's context."""
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 from promptwire.inputs import InputError, ids_of
 from promptwire.preprocess._prepare import Context, Pipeline
 from promptwire.preprocess._training.example import NO_MESSAGE, TrainingExample
-
-if TYPE_CHECKING:
-    from promptwire.preprocess._chat import ChatState
 
 
 def context_example(
@@ -34,8 +30,10 @@ def context_example(
         mm_kwargs = {"token_type_ids": torch.tensor([inputs["token_type_ids"]])}
     message_index = [NO_MESSAGE] * len(ids)
     if context.chat is not None:
-        for index, span in _reply_spans(context.chat, ids, loss_mask):
-            message_index[span.start : span.stop] = [index] * len(span)
+        from promptwire.preprocess._training.spans import session_spans
+
+        for start, stop, index in session_spans(pipeline, inputs, context.chat.entries, loss_mask):
+            message_index[start:stop] = [index] * (stop - start)
     return TrainingExample(
         token_ids=list(ids),
         loss_mask=list(map(bool, loss_mask)),
@@ -44,19 +42,3 @@ def context_example(
         logprobs=list(logprobs),
         policy_versions=list(policy_versions),
     )
-
-
-def _reply_spans(
-    state: "ChatState", ids: list[int], loss_mask: Sequence[bool]
-) -> Iterator[tuple[int, range]]:
-    """The index of each reply's message, and the positions of its ids."""
-    replies = [*state.replies, *([(len(state.messages), state.reply)] if state.reply else [])]
-    cursor = 0
-    for index, reply in replies:
-        wanted = list(reply.ids)
-        for start in range(cursor, len(ids)) if wanted else ():
-            stop = start + len(wanted)
-            if ids[start] == wanted[0] and ids[start:stop] == wanted and any(loss_mask[start:stop]):
-                yield index, range(start, stop)
-                cursor = stop
-                break

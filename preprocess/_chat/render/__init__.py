@@ -1,5 +1,6 @@
 """Rendering messages as text by a chat template, and finding out how a template behaves."""
 
+from promptwire.preprocess._chat.render.adapter import PROBE_CALL, PROBE_OPTIONS
 from promptwire.preprocess._chat.render.chat_template import ChatTemplate
 from promptwire.preprocess._chat.render.chunk import Chunk, read_chunk
 from promptwire.preprocess._chat.render.end_tokens import TurnEnd
@@ -19,6 +20,8 @@ from promptwire.preprocess._chat.render.model_templates import ModelTemplates
 
 __all__ = [
     "MODALITIES",
+    "PROBE_CALL",
+    "PROBE_OPTIONS",
     "SENTINEL",
     "ChatTemplate",
     "Chunk",

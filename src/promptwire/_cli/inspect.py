@@ -20,6 +20,7 @@ from promptwire.inputs._json import decode, is_envelope, open_envelope, parse
 if TYPE_CHECKING:
     from promptwire.preprocess import InputPreprocessor
     from promptwire.preprocess._prepare import Side
+    from promptwire.preprocess._training import TrainOn
 
 _MEDIA_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -34,6 +35,11 @@ _MEDIA_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("--video", multiple=True, type=_MEDIA_FILE, help="A video file. Repeatable.")
 @click.option("--max-length", type=click.IntRange(1), metavar="N", help="A lower length limit.")
 @click.option("--truncate", type=click.Choice(["left", "right"]), help="The side to cut.")
+@click.option(
+    "--train-on",
+    type=click.Choice(["assistant", "last_assistant", "all"]),
+    help="Show a chat as a training example, with its loss mask.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @click.option("--color/--no-color", default=None, help="By default, colour on a terminal.")
 @preprocessor_options
@@ -44,6 +50,7 @@ def command(
     system: str | None,
     max_length: int | None,
     truncate: Side | None,
+    train_on: TrainOn | None,
     as_json: bool,
     color: bool | None,
     model: ModelOptions,
@@ -68,7 +75,7 @@ def command(
     preprocessor = model.preprocessor()
     if file is None:
         prompt = _build_prompt(preprocessor, text or "", media, chat, system)
-    report = inspect_prompt(preprocessor, prompt, max_length, truncate)
+    report = inspect_prompt(preprocessor, prompt, max_length, truncate, train_on)
 
     if color is None:
         color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")

@@ -14,18 +14,25 @@ from promptwire.inputs._system import common_prefix_length
 from promptwire.preprocess import InputPreprocessor, pipeline_of
 from promptwire.preprocess._prepare import Pipeline, Side
 from promptwire.preprocess._tokenize import Detokenizer
+from promptwire.preprocess._training import TrainOn, chat_example, finished_chat
 
 VERSION = 1
 
 
 def inspect_prompt(
-    preprocessor: InputPreprocessor, prompt: object, max_length: int | None, truncate: Side | None
+    preprocessor: InputPreprocessor,
+    prompt: object,
+    max_length: int | None,
+    truncate: Side | None,
+    train_on: TrainOn | None = None,
 ) -> Report:
     """Report on a prompt. One that is too long is reported whole, unless `truncate` is given."""
     pipeline = pipeline_of(preprocessor)
     model = pipeline.model
     limit = min(model.max_model_len, max_length or model.max_model_len)
     checked = checked_request(prompt, "", pipeline.limits)
+    if train_on is not None:
+        checked = finished_chat(pipeline, checked)
 
     unlimited = copy.copy(pipeline)
     unlimited.model = dataclasses.replace(
@@ -38,6 +45,14 @@ def inspect_prompt(
         ).inputs
 
     side = _side(pipeline, prompt_side(inputs), prompt_side(whole), limit, truncate)
+    if train_on is not None:
+        if truncate is None:
+            example = chat_example(unlimited, checked, train_on, None, None)
+        else:
+            example = chat_example(pipeline, checked, train_on, max_length, truncate)
+        labels = zip(side["tokens"], example.loss_mask, example.message_index, strict=True)
+        for token, is_trained, index in labels:
+            token["loss_mask"], token["message_index"] = is_trained, index
     report = cast(Report, {"version": VERSION, "model": model.name, **side})
     if "decoder" in inputs and "decoder" in whole:
         limit = model.max_decoder_len

@@ -18,6 +18,8 @@ class Token(TypedDict):
     id: int
     text: str
     kind: str
+    loss_mask: NotRequired[bool]
+    message_index: NotRequired[int]
 
 
 class MediaSpan(TypedDict):
@@ -62,6 +64,8 @@ def _draw_side(side: SideReport, colour: bool) -> str:
     pieces = list(_pieces(side))
     text = "".join(pieces) if colour else "│".join(map(click.unstyle, pieces)).replace("\n│", "\n")
     summary = f"{side['length']:,} of {side['limit']:,} tokens"
+    if mask := [token["loss_mask"] for token in side["tokens"] if "loss_mask" in token]:
+        summary += f"; {sum(mask):,} trained on"
     if side["truncated_tokens"]:
         summary += f"; truncation cut {side['truncated_tokens']:,}"
     if not side["fits"]:
@@ -76,7 +80,13 @@ def _pieces(side: SideReport) -> Iterator[str]:
     media = {span["offset"]: span for span in side["media"]}
     cuts = {cut["offset"]: cut for cut in side["cut"]}
     position = count = 0
+    was_trained = False
     while True:
+        is_trained = position < len(tokens) and tokens[position].get("loss_mask", False)
+        if is_trained != was_trained:
+            label = "⟦train⟧" if is_trained else "⟦/train⟧"
+            yield click.style(label, fg="white", bg="green", bold=True)
+        was_trained = is_trained
         if position in cuts:
             yield _cut(cuts[position])
         if position == len(tokens):

@@ -157,3 +157,17 @@ def test_both_sides_of_an_encoder_decoder_model_are_shown(inspect):
 def test_a_mistake_is_one_line(inspect, arguments, file, status, message):
     error = inspect(*arguments, file=file, status=status)
     assert message in error and error.count("\n") == 1
+
+
+def test_train_on_shows_the_loss_mask(inspect, pre):
+    shown = inspect("--train-on", "assistant", file=CHAT)
+    assert "istant│↵\n⟦train⟧│Hello│.│⟦<|im_end|>⟧│↵\n⟦/train⟧│⟦<|im_start|>⟧│user" in shown
+    assert shown.endswith("; 4 trained on\n")
+
+    chat, cut = [*CHAT, assistant("A token.")], ("--max-length", 36, "--truncate", "left")
+    report = inspect("--train-on", "last_assistant", "--json", *cut, file=chat)
+    example = pre.training_example({"messages": chat}, max_length=36, truncate="left")
+    assert report["cut"]
+    assert [token["id"] for token in report["tokens"]] == example.token_ids
+    assert [token["loss_mask"] for token in report["tokens"]] == example.loss_mask
+    assert [token["message_index"] for token in report["tokens"]] == example.message_index
