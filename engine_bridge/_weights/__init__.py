@@ -1,6 +1,6 @@
 """New weights for a running engine, from a module, pairs or a folder, one tensor at a time."""
 
 from promptwire.engine_bridge._weights.sources import open_weights
-from promptwire.engine_bridge._weights.weights import Weights, WeightSource
+from promptwire.engine_bridge._weights.weights import INDEX_FILE, Weights, WeightSource, save_tensor
 
-__all__ = ["WeightSource", "Weights", "open_weights"]
+__all__ = ["INDEX_FILE", "WeightSource", "Weights", "open_weights", "save_tensor"]

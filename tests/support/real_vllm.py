@@ -2,8 +2,10 @@
 
 import os
 import time
+from unittest import mock
 
 from promptwire import Bridge
+from support.tiny import save_tiny_llama
 
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -22,12 +24,34 @@ def vllm_bridge(model, engine_options=None, **options):
     """A started bridge. A missing vLLM is an error."""
     os.environ.update(ENVIRONMENT)
     engine_options = {"enforce_eager": True, **(engine_options or {})}
-    return Bridge(model, engine="vllm", dtype="float32", engine_options=engine_options, **options)
+    with inspecting_in_process():
+        return Bridge(
+            model, engine="vllm", dtype="float32", engine_options=engine_options, **options
+        )
+
+
+def inspecting_in_process():
+    """vLLM would import itself in a new interpreter to inspect each model class."""
+    from promptwire.engine_bridge._engines.vllm.environment import import_vllm
+
+    import_vllm()
+    return mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda run: run())
+
+
+def save_tiny_vllm_llama(folder, **config):
+    """vLLM's CPU attention takes no head narrower than 32."""
+    sizes = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    sizes |= {"max_position_embeddings": 2048, "initializer_range": 0.2}
+    return save_tiny_llama(folder, **sizes | config)
 
 
 def llm_of(bridge):
     """The `AsyncLLM` behind a blocking bridge."""
     return bridge.async_bridge._lifecycle.runner.engine.llm
+
+
+def open_requests(bridge):
+    return llm_of(bridge).output_processor.get_num_unfinished_requests()
 
 
 def engine_processes(pid=None):

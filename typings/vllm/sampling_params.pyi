@@ -10,7 +10,12 @@ class RequestOutputKind(Enum):
 
 class StructuredOutputsParams:
     def __init__(
-        self, *, json: str | None, regex: str | None, choice: list[str] | None
+        self,
+        *,
+        json: str | None = ...,
+        regex: str | None = ...,
+        choice: list[str] | None = ...,
+        grammar: str | None = ...,
     ) -> None: ...
 
 class SamplingParams:
@@ -31,6 +36,7 @@ class SamplingParams:
         frequency_penalty: float = ...,
         stop_token_ids: list[int] | None = ...,
         logit_bias: dict[int, float] | None = ...,
+        allowed_token_ids: list[int] | None = ...,
         logprobs: int | None = ...,
         prompt_logprobs: int | None = ...,
         structured_outputs: StructuredOutputsParams | None = ...,

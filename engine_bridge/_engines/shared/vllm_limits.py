@@ -8,6 +8,7 @@ MIN_TEMPERATURE = 0.01
 MAX_TEMPERATURE = 2
 
 # The GPU sampler has tables of these sizes, and a request that overflows one kills the engine.
+_MAX_ALLOWED_IDS = 1024
 _MAX_BIASED_IDS = 1024
 _MAX_STOP_IDS = 128
 _DEFAULT_BAD_WORD_TOKENS = 1024
@@ -18,6 +19,8 @@ def check_tables(
 ) -> None:
     """Refuse a request that overflows a table. `biased_ids` includes any that we add."""
     check_limit("the number of ids in logit_bias", biased_ids, _MAX_BIASED_IDS)
+    allowed = len(request.params.allowed_token_ids or ())
+    check_limit("the number of ids in allowed_token_ids", allowed, _MAX_ALLOWED_IDS)
     check_limit("the number of stop ids", len(request.params.stop_token_ids), _MAX_STOP_IDS)
     tokens = sum(map(len, request.bad_words_ids))
     check_limit("the number of tokens in bad_words", tokens, max_bad_word_tokens)

@@ -18,6 +18,7 @@ from promptwire.inputs import EngineError, InputError, UnsupportedError
 from promptwire.preprocess import ModelInfo
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_EMBEDDING = re.compile(r"(?:^|\.)(?:(?P<head>lm_head)\.lora_|(?P<table>\w+)\.lora_embedding_)[AB]")
 _MATRIX = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
 
 
@@ -40,6 +41,10 @@ class Adapters:
             if known is None or known[0] != version:
                 known = self._loaded[folder] = version, await self._load(name, folder)
         return known[1]
+
+    def forget(self) -> None:
+        """Load each adapter again before its next request. New weights may have unloaded it."""
+        self._loaded.clear()
 
     def _find(self, name: str) -> tuple[Path, list[int]]:
         """The adapter's folder, and a version that changes whenever one of its files does."""
@@ -64,7 +69,7 @@ class Adapters:
         return folder, version
 
     async def _load(self, name: str, folder: Path) -> LoRARequest:
-        await asyncio.to_thread(self._check_shapes, name, folder)
+        await asyncio.to_thread(self._check_tensors, name, folder)
         number = next(self._numbers)
         # The name is part of the prefix cache's key.
         adapter = LoRARequest(f"adapter-{number}", number, str(folder))
@@ -77,14 +82,16 @@ class Adapters:
             raise InputError(f"vLLM cannot load lora_adapter {name!r}: {reason}") from error
         return adapter
 
-    def _check_shapes(self, name: str, folder: Path) -> None:
-        """Refuse an adapter for a narrower model, which vLLM would silently pad and run."""
+    def _check_tensors(self, name: str, folder: Path) -> None:
+        """Refuse an adapter that vLLM would pad to fit the model, or would apply only in part."""
         try:
             with safe_open(folder / _WEIGHTS, framework="pt") as file:
                 shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
         except SafetensorError as error:
             raise InputError(f"lora_adapter {name!r} has a broken {_WEIGHTS}: {error}") from error
         for key, shape in shapes.items():
+            if match := _EMBEDDING.search(key):
+                self._check_is_applied(name, match["head"] or match["table"])
             if (match := _MATRIX.fullmatch(key)) and (sizes := self._layers.get(match["module"])):
                 axis = -1 if match["side"] == "A" else 0
                 size, wanted = shape[axis], sizes[axis]
@@ -93,6 +100,21 @@ class Adapters:
                         f"lora_adapter {name!r} was made for another model: "
                         f"{key} is for {size} features, but the layer has {wanted}"
                     )
+
+    def _check_is_applied(self, name: str, module: str) -> None:
+        config = self._llm.vllm_config.lora_config
+        if config is not None and config.target_modules is not None:
+            if not any(target.split(".")[-1] == module for target in config.target_modules):
+                raise UnsupportedError(
+                    f"lora_adapter {name!r} changes {module}, which vLLM would ignore; "
+                    "add it to lora_target_modules in engine_options"
+                )
+        # vLLM 0.32 has no such option, and always applies them.
+        elif not getattr(config, "enable_embedding_modules", True):
+            raise UnsupportedError(
+                f"lora_adapter {name!r} changes {module}, which vLLM would ignore; "
+                'start it with engine_options={"enable_lora_embedding_modules": True}'
+            )
 
     @functools.cached_property
     def _layers(self) -> dict[str, tuple[int, int]]:

@@ -33,6 +33,7 @@ def _on_unpickle(executor: _Executor) -> _Executor:
             # This also covers native libraries, and the workers that this process starts.
             os.dup2(2, 1)
         threading.Thread(target=_end_with_parent, name="promptwire-parent", daemon=True).start()
+        _report_failed_grammars()
     return executor
 
 
@@ -42,6 +43,18 @@ copyreg.pickle(_Hooked, lambda subclass: (_on_unpickle, (subclass.__base__,)))
 def is_being_spawned() -> bool:
     """Whether this is a new process that is still importing its parent's main module."""
     return bool(getattr(multiprocessing.current_process(), "_inheriting", False))
+
+
+def _report_failed_grammars() -> None:
+    """llguidance allows only the end token after an error. vLLM 0.32 takes that for a good end."""
+    from vllm.v1.structured_output.backend_guidance import GuidanceGrammar
+
+    accept = GuidanceGrammar.accept_tokens
+
+    def accept_unless_failed(grammar: GuidanceGrammar, request_id: str, tokens: list[int]) -> bool:
+        return not grammar.ll_matcher.is_error() and accept(grammar, request_id, tokens)
+
+    GuidanceGrammar.accept_tokens = accept_unless_failed
 
 
 def _end_with_parent() -> None:

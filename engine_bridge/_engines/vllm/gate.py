@@ -1,12 +1,20 @@
-"""Keeps requests with an adapter and requests without one in separate batches.
-
-vLLM's CPU kernels use the index -1 for "no adapter", so in a mixed batch such a request would get
-the last adapter.
-"""
+"""Keeps apart the requests that vLLM's LoRA kernels for CPUs cannot run in one batch."""
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+
+from promptwire.engine_bridge._protocol import EngineRequest
+
+
+def batch_kind(request: EngineRequest) -> object:
+    """Requests may share a batch if this is equal."""
+    if request.params.prompt_logprobs is not None:
+        # The head looks up one adapter for each request, and not for each position. With two
+        # requests that kills vLLM 0.32. A new object equals nothing.
+        return object()
+    # The index -1 stands for "no adapter", so in a mixed batch it would select the last one.
+    return request.params.lora_adapter is None
 
 
 class Gate:

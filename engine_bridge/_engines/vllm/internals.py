@@ -1,4 +1,4 @@
-"""Every use of a private or undocumented attribute of vLLM.
+"""Every use of a private or undocumented attribute of vLLM, in our own process.
 
 A missing name stops the engine from starting, at import or in `check_internals`. The tests in
 official_vllm_contract.py check that the names still mean what we assume.
@@ -8,6 +8,7 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 
 from vllm.entrypoints.pooling.scoring.utils import compress_token_type_ids
+from vllm.outputs import RequestOutput
 from vllm.platforms import current_platform
 from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
@@ -18,7 +19,13 @@ from promptwire.inputs import EngineError, UnsupportedError
 
 # Setting or overriding a name that vLLM no longer reads would raise nothing.
 _PARAMS_NAMES = ("_bad_words_token_ids", "update_from_generation_config", "verify")
-_LLM_NAMES = ("output_handler", "output_processor.propagate_error", "renderer.mm_processor")
+_LLM_NAMES = (
+    "output_handler",
+    "output_processor.external_req_ids",
+    "output_processor.propagate_error",
+    "output_processor.request_states",
+    "renderer.mm_processor",
+)
 
 
 def check_internals(llm: AsyncLLM) -> None:
@@ -46,7 +53,7 @@ def set_bad_word_ids(params: SamplingParams, words: Iterable[Sequence[int]]) -> 
     params._bad_words_token_ids = [list(ids) for ids in words] or None
 
 
-def check_grammar(llm: AsyncLLM, params: SamplingParams) -> None:
+def verify(llm: AsyncLLM, params: SamplingParams) -> None:
     """Run vLLM's check early, so that its slow first imports need not block the event loop."""
     config, tokenizer = llm.vllm_config, llm.renderer.tokenizer
     params.verify(
@@ -69,6 +76,16 @@ def media_limits(llm: AsyncLLM) -> Mapping[str, int]:
     """How many items of each modality a prompt may have."""
     processor = llm.renderer.mm_processor
     return processor.info.allowed_mm_limits if processor else {}
+
+
+def version_starts(llm: AsyncLLM, output: RequestOutput) -> Sequence[tuple[str, int]]:
+    """Each label of the weights that served a request, with the position of its first id."""
+    if (spans := output.outputs[0].weight_versions) is not None:
+        return [(span.version, span.start) for span in spans]
+    # Only the last output has the spans, but a stream's reader cannot wait for that.
+    processor = llm.output_processor
+    internal_ids = processor.external_req_ids.get(output.request_id)
+    return processor.request_states[internal_ids[0]].weight_version_starts if internal_ids else ()
 
 
 def runner_takes_only_ids() -> bool:

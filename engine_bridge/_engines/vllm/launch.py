@@ -1,6 +1,7 @@
 """Starts vLLM's processes from a background thread."""
 
 import asyncio
+import copy
 import os
 import tempfile
 import threading
@@ -88,12 +89,14 @@ def _start(setup: EngineSetup) -> "VllmEngine":
 
     with _START_LOCK:
         try:
-            config = arguments.create_engine_config()
-        except (ValueError, TypeError, NotImplementedError, AssertionError) as error:
-            raise InputError(f"vLLM refused its options: {error_text(error)}") from error
-        except (RuntimeError, OSError) as error:
-            raise EngineError(f"vLLM did not start: {error_text(error)}") from error
-        llm = _spawn(config, arguments)
+            llm = _spawn(copy.copy(arguments))
+        except EngineError as error:
+            # Some models refuse embeddings only as they load, and vLLM does not tell us the cause.
+            is_our_choice = "enable_prompt_embeds" not in setup.options
+            if not (arguments.enable_prompt_embeds and is_our_choice) or str(error) == _NO_GUARD:
+                raise
+            arguments.enable_prompt_embeds = False
+            llm = _spawn(arguments)
     try:
         return VllmEngine(llm, setup)
     except BaseException:
@@ -101,14 +104,32 @@ def _start(setup: EngineSetup) -> "VllmEngine":
         raise
 
 
-def _spawn(config: "VllmConfig", arguments: "AsyncEngineArgs") -> "AsyncLLM":
+def _engine_config(arguments: "AsyncEngineArgs") -> "VllmConfig":
+    from vllm.usage.usage_lib import UsageContext
+
+    try:
+        # The context chooses the batch sizes for the device. Without one they are far smaller.
+        return arguments.create_engine_config(UsageContext.LLM_CLASS)
+    except (ValueError, TypeError, NotImplementedError, AssertionError) as error:
+        raise InputError(f"vLLM refused its options: {error_text(error)}") from error
+    except (RuntimeError, OSError) as error:
+        raise EngineError(f"vLLM did not start: {error_text(error)}") from error
+
+
+def _spawn(arguments: "AsyncEngineArgs") -> "AsyncLLM":
     from vllm.v1.engine.async_llm import AsyncLLM
     from vllm.v1.executor import Executor
 
+    from promptwire.engine_bridge._engines.vllm.worker import EXTENSION_NAME
+
+    config = _engine_config(arguments)
+    # A worker on another machine may be unable to import it.
+    if _on_one_machine(config) and not config.parallel_config.worker_extension_cls:
+        config.parallel_config.worker_extension_cls = EXTENSION_NAME
     with tempfile.TemporaryDirectory(prefix="promptwire-") as folder:
         marker = Path(folder, "no-guard")
         variables = {_NO_GUARD_FILE: str(marker)}
-        if _on_one_machine(config):
+        if _on_one_machine(config) and config.kv_transfer_config is None:
             # vLLM would otherwise listen on the address of the default route.
             variables["VLLM_HOST_IP"] = "127.0.0.1"
         added = variables.keys() - os.environ.keys()
@@ -138,5 +159,4 @@ def _on_one_machine(config: "VllmConfig") -> bool:
         and parallel.distributed_executor_backend in ("uni", "mp")
         and parallel.data_parallel_backend == "mp"
         and parallel.data_parallel_size_local == parallel.data_parallel_size
-        and config.kv_transfer_config is None
     )

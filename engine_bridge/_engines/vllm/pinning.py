@@ -6,8 +6,8 @@ another reply than an ordinary request.
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Hashable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Hashable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from vllm.engine.protocol import StreamingInput
@@ -16,8 +16,9 @@ from vllm.outputs import RequestOutput
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from promptwire.engine_bridge._engines.vllm.outputs import OutputConverter
 from promptwire.engine_bridge._engines.vllm.prompts import EngineInput, PromptBuilder
-from promptwire.engine_bridge._protocol import EngineRequest
+from promptwire.engine_bridge._protocol import EngineOutput, EngineRequest
 from promptwire.inputs import EngineError, UnsupportedError, decoder_side, ids_of
 
 
@@ -25,6 +26,7 @@ from promptwire.inputs import EngineError, UnsupportedError, decoder_side, ids_o
 class _Stream:
     """One long-lived vLLM request, which gets a chunk of input for each turn."""
 
+    request_id: str
     chunks: asyncio.Queue[StreamingInput]
     outputs: AsyncGenerator[RequestOutput, None]
     settings: Hashable
@@ -33,6 +35,8 @@ class _Stream:
     """The context whose KV cache it holds."""
     size: int
     """The most tokens of KV cache that it needs until its next turn."""
+    sampled: int = 0
+    """How many ids it has given, in all its turns."""
     idle: bool = False
 
 
@@ -52,21 +56,34 @@ class PinnedSessions:
         """By session, the least recently used first."""
         self._unpinned: dict[str, int] = {}
         """The tokens of KV cache that each open ordinary request needs."""
+        self._is_suspended = False
+        self._starting: set[asyncio.Event] = set()
+        """For each continued stream that has given no output yet, an event for when it does."""
 
-    async def unpinned(
-        self, request: EngineRequest, params: SamplingParams, adapter: LoRARequest | None
-    ) -> AsyncGenerator[RequestOutput, None]:
-        """Run an ordinary request, and keep enough of the cache free for it while it is open."""
-        prompt = await self._prompts.build(request)
+    @asynccontextmanager
+    async def room_for(self, request: EngineRequest) -> AsyncIterator[None]:
+        """Keep enough of the cache free for an ordinary request while it is open."""
         self._unpinned[request.request_id] = self._tokens_needed(request)
         try:
             await self._evict()
-            outputs = self._llm.generate(prompt, params, request.request_id, lora_request=adapter)
-            async with aclosing(outputs):
-                async for output in outputs:
-                    yield output
+            yield
         finally:
             self._unpinned.pop(request.request_id, None)
+
+    async def suspend(self) -> None:
+        """Keep no cache between turns until `resume`, so that vLLM can clear its cache.
+
+        vLLM takes the cache only from running requests. A continued stream that still waits for
+        its first step has some too, so this waits for that step.
+        """
+        self._is_suspended = True
+        while idle := [key for key, stream in self._streams.items() if stream.idle]:
+            await self.release(idle[0])
+        for has_started in list(self._starting):
+            await has_started.wait()
+
+    def resume(self) -> None:
+        self._is_suspended = False
 
     async def _evict(self) -> None:
         """Close idle streams, the oldest first, until the largest ordinary request fits."""
@@ -75,7 +92,7 @@ class PinnedSessions:
 
     async def release(self, session_id: str) -> None:
         if (stream := self._streams.pop(session_id, None)) is not None and stream.idle:
-            await stream.outputs.aclose()
+            await self._close(stream)
 
     async def release_all(self) -> None:
         while self._streams:
@@ -87,7 +104,8 @@ class PinnedSessions:
         request: EngineRequest,
         params: SamplingParams,
         adapter: LoRARequest | None,
-    ) -> AsyncGenerator[RequestOutput, None]:
+        converter: OutputConverter,
+    ) -> AsyncGenerator[EngineOutput, None]:
         """Run one turn of a pinned session. If it ends early, its stream is closed."""
         inputs = decoder_side(request.inputs)
         if inputs["type"] == "embeds":
@@ -96,34 +114,46 @@ class PinnedSessions:
             )
         context = list(inputs["prompt_token_ids"])
         stream, prompt = await self._stream_for(session_id, request, params, adapter)
-        resumed = len(stream.held)
+        resumed, has_started = len(stream.held), asyncio.Event()
+        converter.position = stream.sampled
         try:
+            if resumed:
+                self._starting.add(has_started)
             await self._evict()
             stream.chunks.put_nowait(StreamingInput(prompt, params))
             async for output in stream.outputs:
-                reply = output.outputs[0]
-                context += reply.token_ids
+                has_started.set()
                 if resumed:
                     # vLLM would repeat the first turn's count.
                     output.num_cached_tokens = resumed
-                if reply.finish_reason is not None:
+                delta = converter.convert(output)
+                context += delta.token_ids
+                if delta.finish_reason is not None:
                     break
-                yield output
+                yield delta
             else:
                 raise EngineError("vLLM ended a pinned session in the middle of a turn")
-            if reply.finish_reason in ("stop", "length"):
-                # vLLM leaves a turn's last sampled token out of its context, so the next chunk
-                # starts with it.
-                stream.held = context[:-1]
-                stream.size = self._round_to_blocks(len(context))
-                stream.idle = self._streams.get(session_id) is stream
+            # vLLM leaves a turn's last sampled token out of its context, so the next chunk starts
+            # with it.
+            stream.held, stream.sampled = context[:-1], converter.position
+            stream.size = self._round_to_blocks(len(context))
+            stream.idle = self._streams.get(session_id) is stream and not self._is_suspended
         finally:
+            self._starting.discard(has_started)
+            has_started.set()
             if not stream.idle:
                 if self._streams.get(session_id) is stream:
                     del self._streams[session_id]
-                await stream.outputs.aclose()
+                await self._close(stream)
         await self._evict()
-        yield output
+        yield delta
+
+    async def _close(self, stream: _Stream) -> None:
+        try:
+            await stream.outputs.aclose()
+        finally:
+            # vLLM may have sent a waiting chunk after its own abort, which opens the request again.
+            await self._llm.abort(stream.request_id)
 
     async def _stream_for(
         self,
@@ -138,7 +168,8 @@ class PinnedSessions:
         # Resumed streams keep their cache while they wait for more, so they must all fit at once.
         fits = size + sum(s.size for s in self._streams.values() if not s.idle) <= self._capacity
         extends = stream and len(ids) > len(stream.held) and ids[: len(stream.held)] == stream.held
-        if stream and stream.idle and fits and extends and stream.settings == settings:
+        is_ready = stream and stream.idle and not self._is_suspended
+        if stream and is_ready and fits and extends and stream.settings == settings:
             prompt = {"type": "token", "prompt_token_ids": ids[len(stream.held) :]}
             del self._streams[session_id]
             stream.idle, stream.size = False, size
@@ -149,7 +180,14 @@ class PinnedSessions:
             outputs = self._llm.generate(
                 _drain(chunks), params, request.request_id, lora_request=adapter
             )
-            stream = _Stream(chunks=chunks, outputs=outputs, settings=settings, held=[], size=size)
+            stream = _Stream(
+                request_id=request.request_id,
+                chunks=chunks,
+                outputs=outputs,
+                settings=settings,
+                held=[],
+                size=size,
+            )
         self._streams[session_id] = stream
         return stream, prompt
 

@@ -5,32 +5,45 @@ which gets each request as it would cross the socket. test_vllm_official.py runs
 """
 
 import asyncio
+import inspect
+import pydoc
+import shutil
 import threading
 from contextlib import contextmanager
+from importlib.resources import files
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+import transformers
 import vllm
+from safetensors.torch import load_file, save_file
 from transformers import AutoProcessor
+from vllm.model_executor.model_loader.reload import layerwise
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest, FinishReason
-from vllm.v1.engine.core_client import EngineCoreClient, _with_packed_prompt
+from vllm.v1.engine.core import EngineCoreProc
+from vllm.v1.engine.core_client import AsyncMPClient, EngineCoreClient, _with_packed_prompt
 from vllm.v1.engine.output_processor import OutputProcessor
 from vllm.v1.outputs import LogprobsLists
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.model_states.encoder_only import EncoderOnlyModelState
+from vllm.v1.worker.gpu_worker import Worker
 
-from promptwire import EngineError, InputError, SamplingParams, UnsupportedError
+from promptwire import EngineError, InputError, InputPreprocessor, SamplingParams, UnsupportedError
 from promptwire.engine_bridge._engines.shared.setup import EngineSetup
 from promptwire.engine_bridge._engines.vllm import internals, open_engine
+from promptwire.engine_bridge._engines.vllm.launch import checked_arguments
+from promptwire.engine_bridge._engines.vllm.worker import WorkerExtension
 from promptwire.testing.conformance import save_lora_adapter
 from support.media import QUICK, SPOKEN_WAV, draw_shape, spoken_samples
-from support.models import CROSS_ENCODER, SMOLLM, SMOLVLM, T5, WHISPER
-from support.real_vllm import llm_of, vllm_bridge
+from support.models import CROSS_ENCODER, SMOLVLM, T5, WHISPER
+from support.real_vllm import llm_of, save_tiny_vllm_llama, vllm_bridge
 from support.tiny_media import QWEN_AUDIO, save_tiny_qwen2_audio
 
 REPLY = [101, 102]
@@ -46,6 +59,25 @@ class RecordingCore:
         self.resources = SimpleNamespace(engine_dead=False)
         self.requests, self.aborted, self.adapters = [], [], []
         self.outputs = asyncio.Queue()
+        self.calls, self.version = [], "default"
+
+    pause_generation_async = AsyncMPClient.pause_generation_async
+    resume_scheduler_async = AsyncMPClient.resume_scheduler_async
+    collective_rpc_async = AsyncMPClient.collective_rpc_async
+    set_weight_version_async = AsyncMPClient.set_weight_version_async
+    sleep_async = AsyncMPClient.sleep_async
+    wake_up_async = AsyncMPClient.wake_up_async
+
+    async def call_utility_all_async(self, method, *arguments, **options):
+        """Record a call that the engine process has, and that can be sent with no pickle."""
+        arguments = MsgpackDecoder().decode(MsgpackEncoder().encode(arguments))
+        inspect.signature(getattr(EngineCoreProc, method)).bind(self, *arguments)
+        self.calls.append((method, *arguments))
+        if method == "set_weight_version":
+            (self.version,) = arguments
+        return [True]
+
+    call_utility_async = call_utility_all_async
 
     async def get_supported_tasks_async(self):
         return ("classify",) if self.pools else ("generate",)
@@ -65,7 +97,7 @@ class RecordingCore:
                 output.new_logprobs = LogprobsLists(
                     ids, np.array([[-2, -1.0]] * 2), np.array([2, 2])
                 )
-        self.outputs.put_nowait(EngineCoreOutputs(outputs=[output]))
+        self.outputs.put_nowait(EngineCoreOutputs(outputs=[output], weight_version=self.version))
 
     async def get_output_async(self):
         return await self.outputs.get()
@@ -88,12 +120,12 @@ def any_platform():
         patch.setattr(type(current_platform), "check_and_update_config", lambda *_: None)
         patch.setattr(type(current_platform), "uses_standalone_cpu_model_runner", lambda *_: False)
         # It would inspect each model class in a new interpreter.
-        patch.setattr(registry, "_run_in_subprocess", lambda inspect: inspect())
+        patch.setattr(registry, "_run_in_subprocess", lambda run: run())
         yield
 
 
 @contextmanager
-def recorded(model, **options):
+def recorded(model, logprobs_mode="raw", **options):
     cores = []
 
     def make_core(vllm_config, **arguments):
@@ -102,13 +134,18 @@ def recorded(model, **options):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(EngineCoreClient, "make_async_mp_client", make_core)
-        with vllm_bridge(model, options) as bridge:
+        with vllm_bridge(model, options, logprobs_mode=logprobs_mode) as bridge:
             yield bridge, cores[0]
 
 
 @pytest.fixture(scope="module")
-def text():
-    with recorded(SMOLLM, enable_lora=True) as opened:
+def llama(tmp_path_factory):
+    return save_tiny_vllm_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="module")
+def text(llama):
+    with recorded(llama, enable_lora=True) as opened:
         yield opened
 
 
@@ -161,6 +198,7 @@ def test_every_parameter_arrives(text, reference_tokenizer):
         "frequency_penalty": 0.3,
         "stop_token_ids": [9],
         "logit_bias": {4: 1.5},
+        "allowed_token_ids": [4, 5, *REPLY],
     }
     bridge.complete("Hi", SamplingParams(**fields, ignore_eos=True, bad_words=["Paris"]))
     sent = core.requests[-1].sampling_params
@@ -171,7 +209,7 @@ def test_every_parameter_arrives(text, reference_tokenizer):
 
 def test_embeddings_arrive_alone_and_among_ids(text):
     bridge, core = text
-    rows = torch.randn(2, 576, dtype=torch.float64)
+    rows = torch.randn(2, 64, dtype=torch.float64)
     bridge.complete({"prompt_embeds": rows}, TWO)
     assert torch.equal(core.requests[-1].prompt_embeds, rows.float())
     assert core.requests[-1].prompt_is_token_ids == [False, False]
@@ -193,12 +231,224 @@ def test_a_form_is_checked_and_arrives(text):
         bridge.complete("Hi", TWO.replace(structured_outputs={"regex": "(a"}))
 
 
-def test_an_adapter_is_loaded_once_and_goes_with_each_request(text, tmp_path):
+def test_an_adapter_is_loaded_once_and_goes_with_each_request(text, llama, tmp_path):
     bridge, core = text
-    folder = save_lora_adapter(SMOLLM, tmp_path)
+    folder = save_lora_adapter(llama, tmp_path)
     bridge.complete("Hi", TWO.replace(n=2, lora_adapter=folder))
     assert [adapter.lora_path for adapter in core.adapters] == [folder]
     assert [request.lora_request for request in core.requests[-2:]] == core.adapters * 2
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ({}, "enable_lora_embedding_modules"),
+        ({"lora_target_modules": ["v_proj"]}, "lora_target_modules"),
+        ({"enable_lora_embedding_modules": True}, None),
+    ],
+)
+def test_an_adapter_is_refused_if_vllm_would_ignore_a_part(llama, tmp_path, options, advice):
+    parts = {
+        "lm_head": ("lm_head.lora_A.weight", (4, 64)),
+        "embed_tokens": ("model.embed_tokens.lora_embedding_A", (4, 49152)),
+    }
+    with recorded(llama, enable_lora=True, **options) as (bridge, _):
+        for module, (key, shape) in parts.items():
+            folder = save_lora_adapter(llama, tmp_path / module)
+            file = Path(folder, "adapter_model.safetensors")
+            save_file({f"base_model.model.{key}": torch.zeros(shape)}, file)
+            if advice is None:
+                assert bridge.complete("Hi", TWO.replace(lora_adapter=folder)).token_ids == REPLY
+                continue
+            with pytest.raises(UnsupportedError, match=f"changes {module}.*{advice}"):
+                bridge.complete("Hi", TWO.replace(lora_adapter=folder))
+
+
+def test_a_schema_arrives_as_a_grammar_that_limits_blanks(text):
+    from llguidance import LLMatcher, LLTokenizer
+    from vllm.v1.structured_output.backend_guidance import serialize_guidance_grammar
+    from vllm.v1.structured_output.request import get_structured_output_key
+
+    bridge, core = text
+    bridge.complete("Hi", TWO.replace(structured_outputs={"json": {"type": "array"}}))
+    form = core.requests[-1].sampling_params.structured_outputs
+    grammar = serialize_guidance_grammar(*get_structured_output_key(form))
+    matcher = LLMatcher(LLTokenizer("byte"), grammar)
+    assert matcher.validate_tokens(list(b"[1," + b" " * 100)) == 3 + 24
+
+
+def test_only_a_stream_asks_for_deltas(text):
+    bridge, core = text
+    bridge.complete("Hi", TWO)
+    list(bridge.generate("Hi", TWO))
+    kinds = [request.sampling_params.output_kind.name for request in core.requests[-2:]]
+    assert kinds == ["FINAL_ONLY", "DELTA"]
+
+
+def test_the_batch_sizes_on_an_h100_are_those_of_vllms_own_class(llama, monkeypatch):
+    configs = []
+    platform = type(current_platform)
+    monkeypatch.setattr(platform, "get_device_total_memory", lambda *_: 80 * 2**30)
+    monkeypatch.setattr(platform, "get_device_name", lambda *_: "NVIDIA H100")
+    defaults = vllm.EngineArgs.get_batch_defaults
+
+    def defaults_on_a_gpu(cls, world_size):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(platform, "is_cpu", lambda *_: False)
+            return defaults(world_size)
+
+    def record(self, vllm_config, **arguments):
+        configs.append(vllm_config)
+        raise InterruptedError
+
+    monkeypatch.setattr(vllm.EngineArgs, "get_batch_defaults", classmethod(defaults_on_a_gpu))
+    monkeypatch.setattr("vllm.v1.engine.llm_engine.LLMEngine.__init__", record)
+    with pytest.raises(InterruptedError):
+        vllm.LLM(llama, enforce_eager=True)
+    with recorded(llama) as (bridge, _):
+        configs.append(llm_of(bridge).vllm_config)
+    sizes = [
+        (c.scheduler_config.max_num_seqs, c.scheduler_config.max_num_batched_tokens)
+        for c in configs
+    ]
+    assert sizes == [(1024, 16384)] * 2
+
+
+def test_an_update_pauses_loads_a_whole_checkpoint_and_labels_the_ids(llama):
+    expected = load_file(Path(llama, "model.safetensors")) | {"model.norm.weight": torch.zeros(64)}
+    with recorded(llama, logprobs_mode="processed") as (bridge, core):
+        assert llm_of(bridge).model_config.logprobs_mode == "processed_logprobs"
+        bridge.update_weights([("model.norm.weight", torch.zeros(64))], version="default")
+        _, clear, (_, method, _, arguments, _), label, resume = core.calls
+        assert clear == ("pause_generation", "keep", True)
+        assert (label[0], resume) == ("set_weight_version", ("resume_scheduler",))
+        extension = llm_of(bridge).vllm_config.parallel_config.worker_extension_cls
+        worker = mock.create_autospec(Worker, instance=True)
+        getattr(pydoc.locate(extension), method)(worker, *arguments)
+        folder = Path(worker.reload_weights.call_args.kwargs["weights_path"])
+        saved = {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
+        torch.testing.assert_close(saved, expected)
+        assert bridge.complete("Hi", TWO).policy_versions == ["default"] * 2
+    assert not folder.exists()
+
+
+def test_a_failed_reload_leaves_no_tensor_behind_for_the_next():
+    layer = torch.nn.Linear(2, 2)
+    model = torch.nn.Sequential(layer)
+    layerwise.record_metadata_for_reloading(model)
+
+    def reload_weights(weights_path):
+        layerwise.initialize_layerwise_reload(model)
+        layer.bias.weight_loader(layer.bias, torch.full((2,), float(weights_path)))
+        if weights_path == "1":
+            raise OSError
+        layer.weight.weight_loader(layer.weight, torch.eye(2))
+        layerwise.finalize_layerwise_processing(model, None)
+
+    worker = SimpleNamespace(
+        get_model=lambda: model, reload_weights=reload_weights, model_config=None
+    )
+    with pytest.raises(OSError):
+        WorkerExtension.promptwire_reload(worker, "1")
+    assert not layer.weight.is_meta
+    WorkerExtension.promptwire_reload(worker, "2")
+    assert layer(torch.ones(2)).tolist() == [3, 3]
+
+
+def test_an_output_that_spans_an_update_has_the_version_of_each_id(llama, monkeypatch):
+    async def answer(request):
+        for token, version in ((101, "default"), (102, core.version)):
+            output = EngineCoreOutput(request.request_id, [token])
+            core.outputs.put_nowait(EngineCoreOutputs(outputs=[output], weight_version=version))
+
+    with recorded(llama) as (bridge, core):
+        bridge.update_weights(llama, version="new")
+        monkeypatch.setattr(core, "add_request_async", answer)
+        versions = []
+        for delta in bridge.generate([5], SamplingParams(max_tokens=9)):
+            versions += delta.policy_versions or [None] * len(delta.token_ids)
+            if len(versions) == 2:
+                break
+    assert versions == [None, "new"]
+
+
+def test_on_a_gpu_sleep_needs_its_option_and_loads_before_the_cache_is_back(llama, monkeypatch):
+    on_a_gpu = SimpleNamespace(device_type="cuda")
+    monkeypatch.setattr("promptwire.engine_bridge._engines.vllm.engine.current_platform", on_a_gpu)
+    monkeypatch.setattr(type(current_platform), "is_sleep_mode_available", lambda *_: True)
+    with recorded(llama) as (bridge, _), pytest.raises(UnsupportedError, match="enable_sleep_mode"):
+        bridge.sleep()
+    with recorded(llama, enable_sleep_mode=True) as (bridge, core):
+        bridge.sleep()
+        bridge.update_weights(llama)
+        assert core.calls[-1][:2] == ("sleep", 1)
+        core.calls.clear()
+        bridge.wake()
+    assert core.calls[0] == ("wake_up", ["weights"])
+    assert (core.calls[1][1], core.calls[3]) == ("promptwire_reload", ("wake_up", None))
+
+
+def preprocessor_for(config, folder, llama, **options):
+    """A model without weights, which vLLM's configuration does not read."""
+    config.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(llama).save_pretrained(folder)
+    return InputPreprocessor.from_pretrained(folder, **options)
+
+
+@pytest.mark.parametrize("width", [0, 16])
+def test_embeddings_are_off_only_where_each_layer_needs_the_ids(llama, tmp_path, width):
+    config = transformers.Gemma4TextConfig(
+        hidden_size_per_layer_input=width, architectures=["Gemma4ForCausalLM"]
+    )
+    pre = preprocessor_for(config, tmp_path, llama)
+    assert checked_arguments(EngineSetup(preprocessor=pre)).enable_prompt_embeds == (width == 0)
+    if width:
+        with pytest.raises(UnsupportedError, match="cannot set enable_prompt_embeds"):
+            vllm_bridge(pre, {"enable_prompt_embeds": True})
+
+
+def test_a_model_that_does_not_start_with_embeddings_starts_without(llama, monkeypatch):
+    def make_core(vllm_config, **arguments):
+        if vllm_config.model_config.enable_prompt_embeds:
+            raise RuntimeError("Engine core initialization failed")
+        return RecordingCore(vllm_config)
+
+    monkeypatch.setattr(EngineCoreClient, "make_async_mp_client", make_core)
+    with vllm_bridge(llama) as bridge:
+        assert bridge.complete("Hi", TWO).token_ids == REPLY
+        with pytest.raises(UnsupportedError, match="enable_prompt_embeds is off"):
+            bridge.complete({"prompt_embeds": torch.zeros(2, 64)}, TWO)
+    with pytest.raises(EngineError, match="did not start"):
+        vllm_bridge(llama, {"enable_prompt_embeds": True})
+
+
+@pytest.mark.parametrize(
+    ("asked", "length"), [(None, 4096), (1000, 1000), (32768, 32768), (131072, 131072)]
+)
+def test_longrope_gets_the_length_that_was_asked_for(llama, tmp_path, asked, length):
+    factors = {"short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
+    config = transformers.Phi3Config(
+        max_position_embeddings=131072,
+        original_max_position_embeddings=4096,
+        rope_parameters={"rope_type": "longrope", "rope_theta": 1e4, **factors},
+        architectures=["Phi3ForCausalLM"],
+    )
+    pre = preprocessor_for(config, tmp_path, llama, max_model_len=asked)
+    arguments = checked_arguments(EngineSetup(preprocessor=pre))
+    assert arguments.create_model_config().max_model_len == length
+
+
+@pytest.mark.parametrize(("mode", "backend"), [(None, "guidance"), ("mistral", "xgrammar")])
+def test_a_mistral_tokenizer_before_tekken_has_structured_output(llama, tmp_path, mode, backend):
+    shutil.copytree(llama, tmp_path, dirs_exist_ok=True)
+    pre = InputPreprocessor.from_pretrained(tmp_path)
+    # These two files make vLLM choose Mistral's own tokenizer.
+    (tmp_path / "consolidated.safetensors").touch()
+    source = files("mistral_common") / "data/mistral_instruct_tokenizer_240323.model.v3"
+    shutil.copy(source, tmp_path / "tokenizer.model.v3")
+    with recorded(pre, **{"tokenizer_mode": mode} if mode else {}) as (bridge, core):
+        bridge.complete([5], TWO.replace(structured_outputs={"regex": "a+"}))
+    assert core.requests[-1].sampling_params.structured_outputs._backend == backend
 
 
 def test_a_pinned_session_is_one_request_that_gets_its_last_token_again(text):

@@ -15,9 +15,23 @@ from promptwire.engine_bridge._engines.shared.setup import EngineSetup
 from promptwire.engine_bridge._engines.vllm import refusal
 from promptwire.engine_bridge._engines.vllm.launch import checked_arguments
 from support.models import BERT, SMOLLM, T5
-from support.real_vllm import ENVIRONMENT, WITH_WORKER, engine_processes, still_running, vllm_bridge
+from support.real_vllm import (
+    ENVIRONMENT,
+    WITH_WORKER,
+    engine_processes,
+    inspecting_in_process,
+    still_running,
+    vllm_bridge,
+)
 
 pytestmark = pytest.mark.engines
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_inspection():
+    """vLLM caches what it finds, so this also saves the scripts below that time."""
+    with inspecting_in_process():
+        yield
 
 
 def test_t5_is_refused_before_any_process_starts():
@@ -45,7 +59,8 @@ def test_a_loaded_model_is_refused(tiny_model):
         ({"structured_outputs_config": {"bakend": "xgrammar"}}, "did you mean 'backend'"),
         ({"revision": "other"}, "pass revision= to the bridge"),
         ({"dtype": "float16"}, "the bridge's dtype is float32"),
-        ({"logprobs_mode": "processed_logprobs"}, "raw"),
+        ({"logprobs_mode": "processed_logprobs"}, "pass logprobs_mode="),
+        ({"logprobs_mode": "raw_logits"}, "never reports logits"),
         ({"override_generation_config": {"top_k": 1}}, "use SamplingParams"),
         ({"max_model_len": 10**6}, "max_model_len"),
         ({"tensor_parallel_size": 2}, "attention heads"),
@@ -119,6 +134,8 @@ class TestGemmaInAScript:
                 "embeds": bridge.complete({"prompt_embeds": bridge.embed(ids)}, greedy).token_ids,
                 "sampled": [output.token_ids for output in sampled],
             }
+            bridge.update_weights(sys.argv[3])
+            replies["updated"] = bridge.complete(ids, greedy).token_ids
             print(json.dumps(replies), flush=True)
             sys.stdin.read()
     """
@@ -150,7 +167,12 @@ class TestGemmaInAScript:
         )
         model.save_pretrained(folder / "model")
         tokenizer.save_pretrained(folder / "model")
-        with start_script(folder, cls.source, folder / "model", json.dumps(cls.ids)) as process:
+        refusal(EngineSetup(preprocessor=InputPreprocessor.from_pretrained(folder / "model")))
+        newer = transformers.Gemma3ForCausalLM(config)
+        newer.save_pretrained(folder / "newer")
+        updated = newer.generate(torch.tensor([cls.ids]), do_sample=False, max_new_tokens=8)
+        arguments = folder / "model", json.dumps(cls.ids), folder / "newer"
+        with start_script(folder, cls.source, *arguments) as process:
             try:
                 first_line = process.stdout.readline()
                 assert first_line, (folder / "stderr").read_text()
@@ -162,13 +184,14 @@ class TestGemmaInAScript:
                 orphan.kill()
             yield {
                 "expected": expected,
+                "updated": updated[0, len(cls.ids) :].tolist(),
                 "output": first_line + process.stdout.read(),
                 "started": processes,
                 "left": left,
             }
 
     def test_standard_output_has_only_what_the_script_printed(self, run):
-        assert json.loads(run["output"]).keys() == {"ids", "embeds", "sampled"}
+        assert json.loads(run["output"]).keys() == {"ids", "embeds", "sampled", "updated"}
 
     def test_the_generation_config_has_no_effect(self, run):
         replies = json.loads(run["output"])
@@ -177,6 +200,9 @@ class TestGemmaInAScript:
 
     def test_scaled_embeddings_give_the_reply_of_the_ids(self, run):
         assert json.loads(run["output"])["embeds"] == run["expected"]
+
+    def test_new_weights_reach_a_worker_in_its_own_process(self, run):
+        assert json.loads(run["output"])["updated"] == run["updated"] != run["expected"]
 
     def test_the_engine_and_its_worker_end_with_a_script_that_is_killed(self, run):
         assert len(run["started"]) == 2

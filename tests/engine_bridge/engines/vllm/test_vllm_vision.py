@@ -1,6 +1,8 @@
-"""SmolVLM on real vLLM."""
+"""A tiny random SmolVLM on real vLLM."""
 
 import pytest
+import torch
+import transformers
 
 from promptwire import SamplingParams, UnsupportedError
 from promptwire.testing.conformance import VisionConformance
@@ -10,13 +12,38 @@ from support.real_vllm import llm_of, vllm_bridge
 
 pytestmark = pytest.mark.engines
 
-GREEDY = SamplingParams(temperature=0, max_tokens=8)
+GREEDY = SamplingParams(temperature=0, max_tokens=8, logprobs=0)
 
 
 @pytest.fixture(scope="module")
-def bridge():
-    with vllm_bridge(SMOLVLM) as bridge:
+def bridge(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("smolvlm")
+    config = transformers.AutoConfig.from_pretrained(SMOLVLM)
+    layers = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+    layers |= {"num_attention_heads": 2, "initializer_range": 0.2}
+    config.vision_config.update(layers)
+    config.text_config.update(layers | {"num_key_value_heads": 1, "head_dim": 32})
+    config.initializer_range = 0.2
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
+    model.save_pretrained(folder)
+    transformers.AutoProcessor.from_pretrained(SMOLVLM).save_pretrained(folder)
+    with vllm_bridge(str(folder), {"max_num_seqs": 8}) as bridge:
         yield bridge
+
+
+def load_model(bridge):
+    return transformers.AutoModelForImageTextToText.from_pretrained(bridge.preprocessor.model.name)
+
+
+def assert_sees(bridge, result, images, model=None):
+    """The first id of the reply has the logprob that a forward pass on these images gives it."""
+    processor = transformers.AutoProcessor.from_pretrained(bridge.preprocessor.model.name)
+    pixels = processor.image_processor([images], return_tensors="pt", **QUICK)["pixel_values"]
+    ids = torch.tensor([result.prompt_token_ids])
+    logits = (model or load_model(bridge))(input_ids=ids, pixel_values=pixels).logits[0, -1]
+    expected = logits.log_softmax(-1)[result.token_ids[0]].item()
+    assert result.logprobs[0] == pytest.approx(expected, abs=1e-3)
 
 
 def question(*images, shape="circle", options=QUICK):
@@ -44,15 +71,15 @@ def test_a_request_that_fails_after_rendering_does_not_break_the_next_for_its_im
         patch.setattr(llm, "generate", refuse)
         with pytest.raises(UnsupportedError, match="not this time"):
             bridge.complete(prompt, GREEDY)
-    assert "red" in bridge.complete(prompt, GREEDY).text.lower()
+    assert_sees(bridge, bridge.complete(prompt, GREEDY), [draw_shape("red")])
 
 
 @pytest.mark.parametrize("pin", [False, True])
-def test_it_names_the_colour_of_a_shape_and_of_another_in_a_later_turn(bridge, pin):
+def test_a_session_sees_an_image_and_another_in_a_later_turn(bridge, pin):
     with bridge.session(pin=pin) as session:
-        assert "red" in session.complete(question(draw_shape("red")), GREEDY).text.lower()
-        second = session.complete(question(draw_shape("blue", "square"), shape="square"), GREEDY)
-        assert "blue" in second.text.lower()
+        red, blue = draw_shape("red"), draw_shape("blue", "square")
+        assert_sees(bridge, session.complete(question(red), GREEDY), [red])
+        assert_sees(bridge, session.complete(question(blue, shape="square"), GREEDY), [red, blue])
         held = len(session.token_ids) - 1
         words = {"messages": [{"role": "user", "content": "Say that again."}]}
         expected = session.fork().complete(words, GREEDY.replace(max_tokens=2))
@@ -61,11 +88,10 @@ def test_it_names_the_colour_of_a_shape_and_of_another_in_a_later_turn(bridge, p
         assert third.cached_tokens == held if pin else third.cached_tokens >= 128
 
 
-@pytest.mark.parametrize("options", [QUICK, {}], ids=["whole", "split"])
-@pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("count", "options"), [(1, QUICK), (3, QUICK), (2, {})], ids=["one", "three", "split"]
+)
 def test_vllm_expands_images_to_our_ids_and_the_processors_pixels(bridge, count, options):
-    import torch
-
     images = [draw_shape(size=size) for size in [(224, 224), (300, 100), (64, 200)][:count]]
     ours = bridge.preprocessor.preprocess(question(*images, options=options))
     prompt = {
@@ -82,3 +108,14 @@ def test_vllm_expands_images_to_our_ids_and_the_processors_pixels(bridge, count,
 def test_an_adapter_is_refused_with_the_option_that_allows_it(bridge):
     with pytest.raises(UnsupportedError, match="enable_lora"):
         bridge.complete("Hi", GREEDY.replace(lora_adapter="any"))
+
+
+def test_an_image_is_encoded_again_by_new_weights(bridge):
+    image, model = draw_shape("green"), load_model(bridge)
+    before = bridge.complete(question(image), GREEDY)
+    for weight in model.model.connector.parameters():
+        weight.data.neg_()
+    bridge.update_weights(model)
+    after = bridge.complete(question(image), GREEDY)
+    assert after.logprobs[0] != pytest.approx(before.logprobs[0], abs=1e-2)
+    assert_sees(bridge, after, [image], model)

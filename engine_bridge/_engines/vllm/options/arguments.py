@@ -1,10 +1,9 @@
 """Turns a model and `engine_options` into vLLM's arguments, or says why vLLM cannot run it."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
-from vllm.config import ModelConfig, StructuredOutputsConfig
+from vllm.config import StructuredOutputsConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.models import ModelRegistry
 from vllm.platforms import current_platform
@@ -12,13 +11,12 @@ from vllm.plugins import load_general_plugins
 
 from promptwire.engine_bridge._engines.shared import EngineSetup
 from promptwire.engine_bridge._engines.vllm.errors import error_text
-from promptwire.engine_bridge._engines.vllm.internals import runner_takes_only_ids
-from promptwire.inputs import EngineError, InputError, UnsupportedError
+from promptwire.engine_bridge._engines.vllm.options.model_defaults import model_defaults
+from promptwire.inputs import EngineError, InputError, PromptwireError, UnsupportedError
 from promptwire.inputs._values import check_keys, check_mapping, copy_tree
 
 _INSTEAD = 'open the model with engine="transformers"'
 _NO_GENERATION_CONFIG = "no generation config has any effect; use SamplingParams"
-_FIT_TO_MEMORY = -1
 
 
 def engine_arguments(setup: EngineSetup) -> AsyncEngineArgs:
@@ -28,17 +26,20 @@ def engine_arguments(setup: EngineSetup) -> AsyncEngineArgs:
     _check_device(setup.device)
     _check_architecture(setup)
     options: dict[str, Any] = _defaults(setup) | dict(setup.options) | _fixed(setup)
-    options["structured_outputs_config"] = _structured_outputs_config(options)
+    grammar_options = options.pop("structured_outputs_config", {})
     try:
-        arguments = AsyncEngineArgs(**options)
-        config = arguments.create_model_config()
+        defaults = model_defaults(setup, AsyncEngineArgs(**options).create_model_config())
+    except PromptwireError:
+        raise
     except OSError as error:
         raise EngineError(f"vLLM could not read the model: {error_text(error)}") from error
     except (ValueError, TypeError) as error:
         raise _configuration_error(setup, error) from error
-    if "max_model_len" not in setup.options:
-        arguments.max_model_len = _context_length(setup, config)
-    return arguments
+    options["structured_outputs_config"] = _structured_outputs_config(
+        grammar_options, defaults.pop("structured_outputs_config")
+    )
+    options = defaults | options
+    return AsyncEngineArgs(**options)
 
 
 def _check_device(device: str | None) -> None:
@@ -85,11 +86,8 @@ def _configuration_error(setup: EngineSetup, error: Exception) -> Exception:
 def _defaults(setup: EngineSetup) -> dict[str, object]:
     """Our defaults, where they differ from vLLM's. `engine_options` overrides them."""
     model = setup.preprocessor.model
-    generates = model.task == "generate"
-    takes_embeds = generates and not model.is_encoder_decoder and not runner_takes_only_ids()
     defaults: dict[str, object] = {
-        "runner": "generate" if generates else "pooling",
-        "enable_prompt_embeds": takes_embeds,
+        "runner": "generate" if model.task == "generate" else "pooling",
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
         # Profiling the largest media sets the size of a GPU's cache. On a CPU it takes minutes.
@@ -108,7 +106,10 @@ def _fixed(setup: EngineSetup) -> dict[str, object]:
         "model": (model.name, "pass the model to the bridge"),
         "revision": (model.revision, "pass revision= to the bridge"),
         "trust_remote_code": (model.trust_remote_code, "pass trust_remote_code= to the bridge"),
-        "logprobs_mode": ("raw_logprobs", "logprobs are the model's raw ones on every engine"),
+        "logprobs_mode": (
+            f"{setup.logprobs_mode}_logprobs",
+            'pass logprobs_mode="raw" or "processed" to the bridge; it never reports logits',
+        ),
         "generation_config": ("vllm", _NO_GENERATION_CONFIG),
         "override_generation_config": ({}, _NO_GENERATION_CONFIG),
     }
@@ -120,23 +121,13 @@ def _fixed(setup: EngineSetup) -> dict[str, object]:
     return {name: value for name, (value, _) in fixed.items()}
 
 
-def _structured_outputs_config(options: Mapping[str, object]) -> object:
-    """llguidance by default, as on the embedded engine, so that a schema allows the same ids."""
-    given = options.get("structured_outputs_config", {})
+def _structured_outputs_config(given: object, defaults: object) -> object:
     if isinstance(given, StructuredOutputsConfig):
         return given
     path = "engine_options.structured_outputs_config"
     fields = copy_tree(check_mapping(given, path), path)
     check_keys(fields, [field.name for field in dataclasses.fields(StructuredOutputsConfig)], path)
     try:
-        return StructuredOutputsConfig(**{"backend": "guidance"} | fields)
+        return StructuredOutputsConfig(**{**check_mapping(defaults, path), **fields})
     except ValueError as error:
         raise InputError(f"{path}: {error_text(error)}") from error
-
-
-def _context_length(setup: EngineSetup, config: ModelConfig) -> int:
-    model = setup.preprocessor.model
-    if model.max_decoder_len < config.max_model_len:
-        return model.max_decoder_len
-    # Few GPUs hold a recent model's whole context, and by default vLLM then refuses to start.
-    return _FIT_TO_MEMORY if model.task == "generate" else config.max_model_len

@@ -1,0 +1,3 @@
+import torch
+
+class ParallelLMHead(torch.nn.Module): ...

@@ -1,0 +1,3 @@
+from vllm.config import ModelConfig
+
+def cached_tokenizer_from_config(model_config: ModelConfig) -> object | None: ...
