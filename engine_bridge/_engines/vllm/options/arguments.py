@@ -38,7 +38,7 @@ def engine_arguments(setup: EngineSetup) -> AsyncEngineArgs:
     options["structured_outputs_config"] = _structured_outputs_config(
         grammar_options, defaults.pop("structured_outputs_config")
     )
-    options = defaults | options
+    options = {**defaults, **options}
     return AsyncEngineArgs(**options)
 
 
