@@ -17,7 +17,7 @@ from promptwire.preprocess._chat.replies import (
     ReplyParts,
     ReplyStream,
 )
-from promptwire.preprocess._chat.turns import ChatState, Entry, Reply, SessionItems
+from promptwire.preprocess._chat.turns import ChatState, Entry, Reply, SessionItems, TemplateStatus
 
 __all__ = [
     "ChatRenderer",
@@ -30,6 +30,7 @@ __all__ = [
     "ReplyParts",
     "ReplyStream",
     "SessionItems",
+    "TemplateStatus",
     "arguments_as_dict",
     "arguments_as_text",
     "with_arguments",

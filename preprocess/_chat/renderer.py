@@ -11,7 +11,7 @@ from promptwire.inputs._checks import CheckedChat, CheckedTokens
 from promptwire.preprocess._chat import turns
 from promptwire.preprocess._chat.render import Chunk, Message, ModelTemplates, Options, read_chunk
 from promptwire.preprocess._chat.replies import PromptReplyParser, ReplyParser
-from promptwire.preprocess._chat.turns import ChatState, Entry
+from promptwire.preprocess._chat.turns import ChatState, Entry, TemplateStatus
 from promptwire.preprocess._model import ModelInfo
 from promptwire.preprocess._tokenize import TextTokenizer
 
@@ -42,6 +42,7 @@ class ChatRenderer:
 
     count_droppable_turns = staticmethod(turns.count_droppable_turns)
     drop_oldest_turns = staticmethod(turns.drop_oldest_turns)
+    record_reply = staticmethod(ChatState.with_reply_ids)
 
     def render(self, chat: CheckedChat, path: str = "") -> CheckedTokens:
         """The ids of a whole chat, with the media from its parts."""
@@ -78,8 +79,19 @@ class ChatRenderer:
         options = Options(now=datetime.now()) if state is None else state.options
         chunk = read_chunk(self._templates, chat, options, self._limits, generate=generate)
         with chunk.locating_errors():
-            ids, state = turns.extend_chat(self._templates, self._parser, state, chunk, chat, first)
+            ids, state = turns.extend_chat(
+                self._templates, self._parser, state, chunk, chat, first, self._model.eos_token_ids
+            )
         return chunk.prompt(ids), state
+
+    def check_can_begin(self, state: ChatState, earlier_ids: Sequence[int]) -> None:
+        """Refuse a session's first chat if the ids before it may be a chat themselves."""
+        turns.check_chat_can_begin(self._templates.get(state.tools is not None), earlier_ids)
+
+    def template_status(self, state: ChatState, unexpanded_ids: Sequence[int]) -> TemplateStatus:
+        """Whether a session's text is the template's rendering, and if it is not, why."""
+        eos_ids = self._model.eos_token_ids
+        return turns.template_status(self._templates, self._parser, state, unexpanded_ids, eos_ids)
 
     def reply_message(self, state: ChatState, entry: Entry) -> Message:
         """The assistant's message for an entry of a session's chat that holds a reply."""
@@ -114,6 +126,14 @@ class ChatRenderer:
     ) -> dict[str, object]:
         """The assistant's message for a reply, with any reasoning and tool calls."""
         return dict(self._parser.parse(prompt_ids, token_ids, text, tools))
+
+    def stop_ids(self, has_tools: bool) -> set[int]:
+        """The `end_token_ids` that stop a reply. With tools, one may also come before a call."""
+        if not has_tools:
+            return set(self.end_token_ids)
+        template = self._templates.get(has_tools)
+        before_call = template.end_tokens.stop_tokens - template.end_tokens.stop_tokens_with_tools
+        return set(self.end_token_ids).difference(map(template.controls.ids.get, before_call))
 
     @cached_property
     def end_token_ids(self) -> tuple[int, ...]:

@@ -93,7 +93,9 @@ def extend(
         chunk, chat, state = prepare_decoder_only(pipeline, request, budget, "", with_tensors, end)
         if chat is None and context.chat is not None:
             # A chunk that is not a chat counts as text of the assistant.
-            state = context.chat.with_reply_ids(unexpanded_ids_of(chunk))
+            state = pipeline.chat.record_reply(context.chat, unexpanded_ids_of(chunk))
+        elif context.chat is None and state is not None and context.inputs is not None:
+            pipeline.chat.check_can_begin(state, ids_of(context.inputs))
         added = chunk
         if context.tail and chunk["type"] == "multimodal":
             before = context.inputs
@@ -115,7 +117,7 @@ def append_reply(pipeline: Pipeline, context: Context, token_ids: Sequence[int])
     if not token_ids:
         return context
     head, salt = context.head, context.cache_salt
-    state = context.chat and context.chat.with_reply_ids(token_ids)
+    state = context.chat and pipeline.chat.record_reply(context.chat, token_ids)
     if head is not None and head["type"] == "multimodal":
         _check_reply_has_no_placeholder(pipeline, token_ids)
     elif head is not None and "token_type_ids" not in head:

@@ -64,9 +64,8 @@ def rewind(pipeline: Pipeline, context: Context, length: int, mark: Mark) -> Con
             raise _damaged_error()
         reply = reply._replace(ids=reply.ids[: mark["reply_ids"]])
     earlier = dataclasses.replace(
-        chat,
+        chat.first_entries(count),
         all_options=chat.all_options[: mark["options"]],
-        history=chat.history[:count],
         reply=reply,
         withheld=mark["withheld"],
         last_id=None if inputs is None else unexpanded_ids_of(inputs)[-1],
@@ -171,8 +170,7 @@ def _mark_after_prefill(
     """The mark after the chunk of messages that extends `before` to `ids`, if there is one."""
     assert whole.chat is not None
     if before.chat is None:
-        empty = dataclasses.replace(whole.chat, history=(), reply=None, withheld="")
-        before = Context(before.inputs, before.cache_salt, empty)
+        before = Context(before.inputs, before.cache_salt, whole.chat.first_entries(0))
     assert before.chat is not None
     given: list[CheckedMessage] = []
     for entry in entries[len(before.chat.entries) :]:

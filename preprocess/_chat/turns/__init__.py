@@ -1,6 +1,11 @@
 """A chat over several turns: its state in a session, its continuation, and its truncation."""
 
-from promptwire.preprocess._chat.turns.comparison import matches_template
+from promptwire.preprocess._chat.turns.checks import check_chat_can_begin
+from promptwire.preprocess._chat.turns.comparison import (
+    TemplateStatus,
+    matches_template,
+    template_status,
+)
 from promptwire.preprocess._chat.turns.conversation import reply_message
 from promptwire.preprocess._chat.turns.entry import Entry, Reply
 from promptwire.preprocess._chat.turns.extension import extend_chat
@@ -13,9 +18,12 @@ __all__ = [
     "Entry",
     "Reply",
     "SessionItems",
+    "TemplateStatus",
+    "check_chat_can_begin",
     "count_droppable_turns",
     "drop_oldest_turns",
     "extend_chat",
     "matches_template",
     "reply_message",
+    "template_status",
 ]

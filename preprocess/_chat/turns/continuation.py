@@ -1,11 +1,13 @@
 """The text that a session appends for new messages.
 
-The template renders the whole chat with a sentinel in place of the last reply. The text after the
+The template renders the chat with a sentinel in place of the last reply. The text after the
 sentinel is what the template puts after that reply, however it rewrites the history before it.
+`checks.py` then compares that text with a rendering of the real conversation.
 """
 
-import re
+import itertools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from promptwire.inputs import InputError
 from promptwire.preprocess._chat.render import (
@@ -19,35 +21,71 @@ from promptwire.preprocess._chat.render import (
     append_text,
     with_arguments,
 )
-from promptwire.preprocess._chat.replies import ReplyParser
-from promptwire.preprocess._chat.turns.entry import Reply
+from promptwire.preprocess._chat.turns.checks import (
+    check_history_is_unchanged,
+    check_messages_are_shown,
+    check_real_replies_agree,
+)
+from promptwire.preprocess._chat.turns.conversation import for_template
+from promptwire.preprocess._chat.turns.entry import Entry, Reply
 from promptwire.preprocess._chat.turns.overlap import last_control_token, remove_overlap
 from promptwire.preprocess._chat.turns.state import ChatState
+from promptwire.preprocess._chat.turns.tool_calls import (
+    Call,
+    answered_calls,
+    check_calls_are_known,
+    with_ids_of,
+)
 
 _DUMMY_TEXT = "..."
-_MESSAGE_TAG = SENTINEL[::-1]
-_UNKNOWN_ID = SENTINEL[2:11]
-_UNKNOWN_NAME = f"tool_{_UNKNOWN_ID}"
 
 
-def continue_chat(
-    parser: ReplyParser, state: ChatState, chunk: Chunk
-) -> tuple[str, Message | None]:
-    """The masked text to append, and a dummy message for the reply that it ends, if any."""
-    if (reply := state.reply) is None:
-        return _text_after_message(state, chunk), None
-
+def text_after_reply(
+    state: ChatState, reply: Reply, parsed: Message, chunk: Chunk
+) -> tuple[str, Entry]:
+    """The masked text to append after a reply, and the reply's entry in the history."""
     template, role = chunk.template, chunk.messages[0]["role"]
-    ends = template.end_tokens
-    call_stops = ends.stop_tokens - ends.answer.stop_tokens
-    if role == "tool" or last_control_token(template, reply) in call_stops:
-        calls = _calls_answered(parser, state, reply, chunk.messages)
-        text, end, dummy = _text_after_calls(state, calls, chunk)
-    else:
-        history = [*state.messages, template.adapter.message("assistant", SENTINEL)]
-        text, end = _text_after_sentinel(state, history, chunk), ends.answer
-        dummy = template.adapter.message("assistant", _DUMMY_TEXT)
-    return remove_overlap(template, reply, text, end, role), dummy
+    ends, earlier = template.end_tokens, _entries_to_render(state, chunk)
+    history = [entry.message for entry in earlier]
+    stops_for_result = (
+        last_control_token(template, reply) in ends.stop_tokens - ends.answer.stop_tokens
+    )
+    calls, found = answered_calls(parsed, chunk.messages), None
+    if role == "tool" or stops_for_result:
+        found = _text_after_calls(state, history, calls, chunk)
+    elif parsed.get("tool_calls"):
+        # A template that insists on a result still takes the reply as an ordinary answer.
+        with suppress(InputError):
+            found = _text_after_calls(state, history, calls, chunk)
+    text, end, dummy = found or (
+        _text_after_sentinel(state, [*history, ends.dummy_reply(SENTINEL)], chunk),
+        ends.answer,
+        ends.dummy_reply(_DUMMY_TEXT),
+    )
+    text = remove_overlap(template, reply, text, end, role)
+    real = _real_message(template, parsed, dummy)
+    entry = Entry(dummy, reply=reply, options=len(state.all_options) - 1, parsed=real)
+    check_real_replies_agree([*earlier, entry], chunk, text, end)
+    return text, entry
+
+
+def text_after_message(state: ChatState, chunk: Chunk) -> str:
+    """The masked text to append where the session ends with a message, and not with a reply."""
+    earlier = _entries_to_render(state, chunk)
+    messages = [entry.message for entry in earlier]
+    history, ending = _insert_sentinel(chunk.template, messages, state.options)
+    if ending is None:
+        return _text_after_rendering(messages, state.options, chunk)
+    text = _text_after_sentinel(state, history, chunk)
+    ending = ending.removesuffix(state.withheld)
+    if not text.startswith(ending):
+        role = chunk.messages[0]["role"] if chunk.messages else "assistant"
+        raise InputError(
+            f"the chat template ends a {history[-1]['role']} message with {ending!r} when it is "
+            f"the last, but not when a {role} message follows; send both in one chunk"
+        )
+    check_real_replies_agree(earlier, chunk, text[len(ending) :], TurnEnd())
+    return text[len(ending) :]
 
 
 def text_to_withhold(template: ChatTemplate, messages: Sequence[Message], options: Options) -> str:
@@ -64,35 +102,47 @@ def text_to_withhold(template: ChatTemplate, messages: Sequence[Message], option
     return ending[len(kept) :]
 
 
-def _text_after_message(state: ChatState, chunk: Chunk) -> str:
-    """The chunk's text where the session ends with a rendered message, and not a sampled reply."""
-    history, ending = _insert_sentinel(chunk.template, state.messages, state.options)
-    if ending is None:
-        return _text_after_rendering(state, chunk)
-    text = _text_after_sentinel(state, history, chunk)
-    ending = ending.removesuffix(state.withheld)
-    if not text.startswith(ending):
-        role = chunk.messages[0]["role"] if chunk.messages else "assistant"
-        raise InputError(
-            f"the chat template ends a {history[-1]['role']} message with {ending!r} when it is "
-            f"the last, but not when a {role} message follows; send both in one chunk"
-        )
-    return text[len(ending) :]
+def _entries_to_render(state: ChatState, chunk: Chunk) -> list[Entry]:
+    """The entries of the history that the chunk's text may depend on."""
+    history = state.history
+    if chunk.template.jinja.has_independent_messages and chunk.options == state.options:
+        return [*history[:1], *history[max(len(history) - 1, 1) :]]
+    # A result that follows another role's message answers some earlier call.
+    roles = [history[-1].message["role"] if state.reply is None else "assistant"]
+    roles += [message["role"] for message in chunk.messages]
+    is_late = any(
+        b == "tool" and a not in ("assistant", "tool") for a, b in itertools.pairwise(roles)
+    )
+    return list(history) if is_late or chunk.options != state.options else state.window.of(history)
 
 
-def _text_after_rendering(state: ChatState, chunk: Chunk) -> str:
+def _real_message(template: ChatTemplate, parsed: Message, dummy: Message) -> Message | None:
+    """What the dummy stands for, or `None` if the reply is empty or its calls were not parsed."""
+    if "tool_calls" not in dummy:
+        is_answer = parsed.get("content") and not parsed.get("tool_calls")
+        return for_template(template, parsed) if is_answer else None
+    if len(parsed.get("tool_calls", ())) != len(dummy["tool_calls"]):
+        return None
+    # Some templates move the text beside a call to after its result, which rewrites history.
+    real = for_template(template, {**with_ids_of(dummy, parsed), "content": ""})
+    if "id" not in dummy["tool_calls"][0]:
+        real["tool_calls"] = [{k: v for k, v in c.items() if k != "id"} for c in real["tool_calls"]]
+    return real
+
+
+def _text_after_rendering(history: list[Message], options: Options, chunk: Chunk) -> str:
     """The chunk's text where the last message is not printed yet, like Gemma's system message."""
-    rendered = chunk.template.render(state.messages, state.options)
+    rendered = chunk.template.render(history, options)
 
     def select(text: str) -> str:
         if not text.startswith(rendered):
             raise InputError(
                 f"the chat template changes the text before {chunk.path}; send it in one chunk "
-                f"with the {state.messages[-1]['role']} message before it"
+                f"with the {history[-1]['role']} message before it"
             )
         return text[len(rendered) :]
 
-    return _render_checked(state.messages, chunk, select)
+    return _render_checked(history, chunk, select)
 
 
 def _insert_sentinel(
@@ -111,53 +161,21 @@ def _insert_sentinel(
 
 
 def _text_after_calls(
-    state: ChatState, calls: list[tuple[str, str]], chunk: Chunk
+    state: ChatState, history: list[Message], calls: list[Call], chunk: Chunk
 ) -> tuple[str, TurnEnd, Message]:
     """The chunk's text after a reply with tool calls, how that turn ends, and its dummy message."""
-    call_message, ends = chunk.template.adapter.call_message, chunk.template.end_tokens
-    history = [*state.messages, call_message(calls, "", SENTINEL)]
-    last = after_sentinel(chunk.template.try_render(history, chunk.options))
+    ends = chunk.template.end_tokens
+    chat = [*history, ends.dummy_reply("", calls, SENTINEL)]
+    last = after_sentinel(chunk.template.try_render(chat, chunk.options))
     if last is None:
         # The template does not print calls, so it treats the reply as an ordinary answer.
-        history[-1] = call_message(calls, SENTINEL, _DUMMY_TEXT)
-        text, end, content = _text_after_sentinel(state, history, chunk), ends.answer, _DUMMY_TEXT
+        chat[-1] = ends.dummy_reply(SENTINEL, calls, _DUMMY_TEXT)
+        text, end, content = _text_after_sentinel(state, chat, chunk), ends.answer, _DUMMY_TEXT
     else:
-        text, end, content = _text_after_sentinel(state, history, chunk), ends.call, ""
+        text, end, content = _text_after_sentinel(state, chat, chunk), ends.call, ""
         text = text[ends.call_end(last, text) :]
-    for unknown, key in ((_UNKNOWN_NAME, "name"), (_UNKNOWN_ID, "tool_call_id")):
-        if unknown in text:
-            raise InputError(
-                f"the chat template prints the {key} of each tool result, and the reply does not "
-                f"tell it; give {key!r} in each tool message of {chunk.path}"
-            )
-    return text, end, call_message(calls, content, _DUMMY_TEXT)
-
-
-def _calls_answered(
-    parser: ReplyParser, state: ChatState, reply: Reply, messages: list[Message]
-) -> list[tuple[str, str]]:
-    """The id and name of the call that each of the leading tool messages answers."""
-    parsed = parser.try_parse(reply.prefix, reply.ids, state.tools)
-    parsed_calls = parsed.get("tool_calls", []) if parsed else []
-    made = [(call["id"], str(call["function"]["name"])) for call in parsed_calls]
-    calls = []
-    for i, message in enumerate(messages):
-        if message["role"] != "tool":
-            break
-        made_id, made_name = made[i] if i < len(made) else (_UNKNOWN_ID, _UNKNOWN_NAME)
-        call_id = str(message.get("tool_call_id") or made_id)
-        if len({name for _, name in made}) > 1:
-            # Results may come in any order, so only an id tells which tool gave one.
-            made_name = dict(made).get(str(message.get("tool_call_id")), _UNKNOWN_NAME)
-        calls.append((call_id, str(message.get("name") or made_name)))
-    if len(calls) == 1 and not messages[0].get("tool_call_id"):
-        # A template that pairs results with calls by id can pair these only if neither has one.
-        return [("", calls[0][1])]
-    # The results of the other calls may come in a later chunk.
-    answered = {call_id for call_id, _ in calls}
-    if answered <= dict(made).keys():
-        calls += [call for call in made if call[0] not in answered]
-    return calls or [(_UNKNOWN_ID, _UNKNOWN_NAME)]
+    check_calls_are_known(text, chunk.path)
+    return text, end, ends.dummy_reply(content, calls, _DUMMY_TEXT)
 
 
 def _text_after_sentinel(state: ChatState, history: list[Message], chunk: Chunk) -> str:
@@ -172,43 +190,21 @@ def _text_after_sentinel(state: ChatState, history: list[Message], chunk: Chunk)
             )
         return after
 
-    if chunk.template.jinja.has_independent_messages and len(history) > 2:
-        history = [history[0], last]
     # A call's id and name may come from a tool message, and are printed again with its result.
-    if not chunk.trusted and (calls := last.get("tool_calls")) and controls.find(str(calls)):
-        history = [*history[:-1], {**last, "tool_calls": controls.mask(calls)}]
+    if not chunk.trusted:
+        history = [
+            {**message, "tool_calls": controls.mask(calls)}
+            if (calls := message.get("tool_calls")) and controls.find(str(calls))
+            else message
+            for message in history
+        ]
     text = _render_checked(history, chunk, select)
     if chunk.options != state.options:
-        _check_history_is_unchanged(state.options, [*history, *chunk.messages], chunk)
+        check_history_is_unchanged(state.options, history, chunk)
     return text
 
 
-def _check_history_is_unchanged(earlier: Options, messages: list[Message], chunk: Chunk) -> None:
-    """Refuse new tools or variables that would change the text before the sentinel."""
-    old, new = (chunk.template.render(messages, options) for options in (earlier, chunk.options))
-    if old.rpartition(SENTINEL)[0] != new.rpartition(SENTINEL)[0]:
-        key = "tools" if earlier.tools != chunk.options.tools else "chat_template_kwargs"
-        raise InputError(
-            f"{key} would change text that is already in the session, which only appends; give it "
-            "with the first turn"
-        )
-
-
 def _render_checked(history: Sequence[Message], chunk: Chunk, select: Callable[[str], str]) -> str:
-    """The text that `select` picks, after a check that each of the chunk's messages is in it."""
     text = chunk.render(history, select)
-    if all(message["role"] == "user" for message in chunk.messages):
-        return text
-    tagged = [
-        append_text(message, f"{_MESSAGE_TAG}{i}x") if message.get("content") else message
-        for i, message in enumerate(chunk.messages)
-    ]
-    rendered = select(chunk.template.render([*history, *tagged], chunk.options))
-    shown = set(re.findall(rf"{_MESSAGE_TAG}(\d+)x", rendered))
-    for i, message in enumerate(chunk.messages):
-        if message.get("content") and str(i) not in shown:
-            raise InputError(
-                f"the chat template leaves out {chunk.path}[{i}], a {message['role']} message, "
-                "or moves it before text that is already in the session"
-            )
+    check_messages_are_shown(history, chunk, select)
     return text

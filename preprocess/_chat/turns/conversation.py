@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import cast
 
-from promptwire.preprocess._chat.render import ChatTemplate, Message
+from promptwire.preprocess._chat.render import ChatTemplate, Message, text_of
 from promptwire.preprocess._chat.replies import ReplyParser
 from promptwire.preprocess._chat.turns.entry import Entry, Reply
 from promptwire.preprocess._chat.turns.state import ChatState
+from promptwire.preprocess._chat.turns.tool_calls import with_ids_of
 
 
 def reply_message(
@@ -21,13 +22,13 @@ def reply_message(
     parsed = parser.try_parse(reply.prefix, reply.ids, state.all_options[entry.options].tools)
     if parsed is None:
         return {"role": "assistant", "content": reply_text(template, reply, eos_ids)}
-    calls, answered = parsed.get("tool_calls", []), entry.message.get("tool_calls") or []
-    if len(calls) == len(answered):
-        own_ids = {call["id"] for call in calls}
-        for call, dummy in zip(calls, answered, strict=True):
-            if dummy.get("id") and dummy["id"] not in own_ids:
-                call["id"] = str(dummy["id"])
-    return cast(Message, parsed)
+    return with_ids_of(entry.message, cast(Message, parsed))
+
+
+def for_template(template: ChatTemplate, message: Message) -> Message:
+    """A parsed reply in the form that the template reads."""
+    fields = {key: value for key, value in message.items() if key not in ("role", "content")}
+    return template.adapter.message("assistant", text_of(message), **fields)
 
 
 def reply_text(template: ChatTemplate, reply: Reply, eos_ids: Sequence[int]) -> str:
@@ -35,6 +36,9 @@ def reply_text(template: ChatTemplate, reply: Reply, eos_ids: Sequence[int]) -> 
     ends = template.end_tokens
     closing = ends.stop_tokens.union(ends.answer.closing_tokens)
     ids = list(reply.ids)
+    text = reply.prefill + template.tokenizer.decode(ids, skip_special_tokens=False)
+    if ends.answer_ending and text.endswith(ends.answer_ending):
+        return text.removesuffix(ends.answer_ending)
     while ids and (ids[-1] in eos_ids or template.controls.texts.get(ids[-1]) in closing):
         ids.pop()
     return reply.prefill + template.tokenizer.decode(ids, skip_special_tokens=False)

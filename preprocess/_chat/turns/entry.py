@@ -38,3 +38,5 @@ class Entry(NamedTuple):
     trusted: bool = False
     options: int = 0
     """The index in `ChatState.all_options` of the options that it was rendered with."""
+    parsed: Message | None = None
+    """The reply as the template would read it, against which continuations are checked."""

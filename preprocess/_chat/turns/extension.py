@@ -1,15 +1,22 @@
 """One chat turn of a session: the ids to append, and the state after them."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from promptwire.inputs import InputError
 from promptwire.inputs._checks import CheckedChat
 from promptwire.preprocess._chat.render import Chunk, ModelTemplates, text_of
 from promptwire.preprocess._chat.replies import ReplyParser
-from promptwire.preprocess._chat.turns.continuation import continue_chat, text_to_withhold
+from promptwire.preprocess._chat.turns.continuation import (
+    text_after_message,
+    text_after_reply,
+    text_to_withhold,
+)
+from promptwire.preprocess._chat.turns.conversation import reply_message
 from promptwire.preprocess._chat.turns.entry import Entry, Reply
 from promptwire.preprocess._chat.turns.items import without_items
 from promptwire.preprocess._chat.turns.state import ChatState
+from promptwire.preprocess._chat.turns.window import Window, advance
 
 _PROMPT_TAIL_CHARS = 160
 
@@ -21,6 +28,7 @@ def extend_chat(
     chunk: Chunk,
     chat: CheckedChat,
     first: bool,
+    eos_ids: Sequence[int],
 ) -> tuple[list[int], ChatState]:
     """The ids that a session appends for a chunk, and the new state. See `ChatRenderer.extend`."""
     template, encoder = chunk.template, chunk.template.encoder
@@ -31,23 +39,20 @@ def extend_chat(
             "this session was begun with another chat template; open the model with that "
             "one, and give any tools with the first turn"
         )
-    history = state.history if state.has_begun else state.preamble
-    if state.has_begun:
-        text, dummy = continue_chat(parser, state, chunk)
-        if dummy is not None:
-            history += (Entry(dummy, reply=state.reply, options=len(state.all_options) - 1),)
-    else:
-        text = chunk.render([entry.message for entry in history])
-
-    all_options = state.all_options + (() if chunk.options == state.options else (chunk.options,))
+    history, text = _render(parser, state, chunk, eos_ids)
+    all_options, window = state.all_options, state.window
+    if chunk.options != state.options:
+        all_options, window = (*all_options, chunk.options), Window()
     entries = _entries(chunk, chat, len(all_options) - 1)
     reply, withheld = _open_reply(chunk, text), ""
     if reply is not None and chunk.continue_final:
         final = entries.pop()
         reply = reply._replace(continued=final.given or final.message)
     history += tuple(entries)
+    window = advance(window, template, history, chunk.options)
     if reply is None and not chunk.generate:
-        ending = text_to_withhold(template, [entry.message for entry in history], chunk.options)
+        messages = [entry.message for entry in window.of(history)]
+        ending = text_to_withhold(template, messages, chunk.options)
         if text.endswith(ending):
             text, withheld = text.removesuffix(ending), ending
 
@@ -65,8 +70,23 @@ def extend_chat(
         history=history,
         reply=reply,
         withheld=withheld,
+        window=window,
         last_id=ids[-1] if ids else state.last_id,
     )
+
+
+def _render(
+    parser: ReplyParser, state: ChatState, chunk: Chunk, eos_ids: Sequence[int]
+) -> tuple[tuple[Entry, ...], str]:
+    """The history before the chunk, with any reply that it ends, and the chunk's masked text."""
+    if not state.has_begun:
+        return state.preamble, chunk.render([entry.message for entry in state.preamble])
+    if state.reply is None:
+        return state.history, text_after_message(state, chunk)
+    open_entry = Entry({"role": "assistant"}, reply=state.reply, options=-1)
+    parsed = reply_message(chunk.template, parser, state, open_entry, eos_ids)
+    text, entry = text_after_reply(state, state.reply, parsed, chunk)
+    return (*state.history, entry), text
 
 
 def _entries(chunk: Chunk, chat: CheckedChat, options: int) -> list[Entry]:

@@ -33,7 +33,7 @@ def remove_overlap(template: ChatTemplate, reply: Reply, text: str, end: TurnEnd
     if last and text.startswith(last):
         return text[len(last) :]
     overlap = _overlap_length(template, reply, text)
-    if overlap or last is None:
+    if overlap or last is None or last in template.end_tokens.inner_tokens:
         return text[overlap:]
 
     # The model may skip a space or an inner closing token, or end as in a chat's last turn.

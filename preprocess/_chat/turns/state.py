@@ -7,11 +7,17 @@ from datetime import datetime
 from typing import Self
 
 from promptwire.inputs import InputError
-from promptwire.inputs._values import check_bool, check_int, check_mapping, check_name, check_text
+from promptwire.inputs._values import (
+    check_bool,
+    check_int,
+    check_keys,
+    check_mapping,
+    check_name,
+    check_text,
+)
 from promptwire.preprocess._chat.render import Message, Options
 from promptwire.preprocess._chat.turns.entry import Entry, Reply
 from promptwire.preprocess._chat.turns.state_json import (
-    check_exact_keys,
     entry_to_json,
     read_dicts,
     read_entries,
@@ -19,7 +25,9 @@ from promptwire.preprocess._chat.turns.state_json import (
     read_options,
     read_reply,
 )
+from promptwire.preprocess._chat.turns.window import Window
 
+_WHOLE_HISTORY = Window()
 _VERSION = 2
 _SHARED_KEYS = ("version", "template", "now", "reply", "held", "last_id", "first")
 _KEYS = {
@@ -47,6 +55,8 @@ class ChatState:
     last_id: int | None = None
     first: bool = True
     """Whether the chat starts the context."""
+    window: Window = dataclasses.field(default=_WHOLE_HISTORY, compare=False)
+    """What continuations are rendered with. It only saves time, so it is not saved."""
 
     @property
     def options(self) -> Options:
@@ -80,6 +90,13 @@ class ChatState:
             return list(self.history)
         index = len(self.all_options) - 1
         return [*self.history, Entry({"role": "assistant"}, reply=self.reply, options=index)]
+
+    def first_entries(self, count: int) -> "ChatState":
+        """The state with only the first entries of its history, and no open reply."""
+        window = self.window if count == len(self.history) else _WHOLE_HISTORY
+        return dataclasses.replace(
+            self, history=self.history[:count], reply=None, withheld="", window=window
+        )
 
     def with_reply_ids(self, ids: Sequence[int]) -> "ChatState":
         """The state with these ids added to the assistant's open turn.
@@ -120,7 +137,9 @@ class ChatState:
             raise InputError(
                 f"chat.version is {version}, but this promptwire reads up to {_VERSION}"
             )
-        check_exact_keys(saved, _KEYS[version], "chat")
+        check_keys(saved, _KEYS[version], "chat")
+        if missing := set(_KEYS[version]).difference(saved):
+            raise InputError(f"chat.{min(missing)} is missing")
         stamp = check_name(saved["now"], "chat.now")
         try:
             now = datetime.fromisoformat(stamp)

@@ -1,10 +1,9 @@
 """Reads and writes the parts of a chat's state in a saved session."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from datetime import datetime
 from typing import cast
 
-from promptwire.inputs import InputError
 from promptwire.inputs._values import (
     check_bool,
     check_ids,
@@ -37,14 +36,15 @@ def read_entries(value: object, path: str, option_count: int) -> list[Entry]:
     entries = []
     for i, saved in enumerate(read_dicts(value, path)):
         where = f"{path}[{i}]"
-        check_exact_keys(saved, Entry._fields, where)
+        check_keys(saved, Entry._fields, where)
         entries.append(
             Entry(
-                _message(saved["message"], f"{where}.message"),
-                None if saved["given"] is None else _message(saved["given"], f"{where}.given"),
-                read_reply(saved["reply"], f"{where}.reply"),
-                check_bool(saved["trusted"], f"{where}.trusted"),
-                check_int(saved["options"], f"{where}.options", 0, option_count - 1),
+                _message(saved.get("message"), f"{where}.message"),
+                _optional_message(saved.get("given"), f"{where}.given"),
+                read_reply(saved.get("reply"), f"{where}.reply"),
+                check_bool(saved.get("trusted"), f"{where}.trusted"),
+                check_int(saved.get("options"), f"{where}.options", 0, option_count - 1),
+                _optional_message(saved.get("parsed"), f"{where}.parsed"),
             )
         )
     return entries
@@ -53,6 +53,10 @@ def read_entries(value: object, path: str, option_count: int) -> list[Entry]:
 def read_options(saved: Mapping[str, object], path: str, now: datetime) -> Options:
     tools = None if saved.get("tools") is None else read_dicts(saved["tools"], f"{path}.tools")
     return Options(tools, dict(check_mapping(saved.get("variables"), f"{path}.variables")), now)
+
+
+def _optional_message(value: object, path: str) -> Message | None:
+    return None if value is None else _message(value, path)
 
 
 def _message(value: object, path: str) -> Message:
@@ -82,7 +86,7 @@ def read_reply(value: object, path: str) -> Reply | None:
         check_text(saved.get("prompt"), f"{path}.prompt"),
         prefill,
         tuple(check_ids(saved.get("ids"), f"{path}.ids", low=-1)),
-        None if continued is None else _message(continued, f"{path}.continued"),
+        _optional_message(continued, f"{path}.continued"),
         saved.get("tool_choice"),
     )
 
@@ -90,9 +94,3 @@ def read_reply(value: object, path: str) -> Reply | None:
 def read_dicts(value: object, path: str) -> list[dict[str, object]]:
     items = check_list(value, path, "dicts")
     return [dict(check_mapping(item, f"{path}[{i}]")) for i, item in enumerate(items)]
-
-
-def check_exact_keys(saved: Mapping[str, object], keys: Collection[str], path: str) -> None:
-    check_keys(saved, keys, path)
-    if missing := set(keys).difference(saved):
-        raise InputError(f"{path}.{min(missing)} is missing")

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from promptwire import InputError
+from promptwire import InputError, InputPreprocessor
 from promptwire.inputs import ids_of
 from promptwire.inputs._checks import checked_request
 from promptwire.preprocess import pipeline_of
@@ -30,6 +30,8 @@ from support.chat_templates import (
     trl_templates,
     user,
 )
+from support.media import draw_shape
+from support.tiny_media import save_tiny_llava
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 
@@ -164,3 +166,40 @@ def test_text_keeps_its_bos_and_whole_turns(llama):
     run.send({"prompt_token_ids": [7, 8]}).send({"prompt_token_ids": [9]})
     kept = [ids_of(run.drop(room).inputs) for room in (9, 3, 1)]
     assert kept == [[1, 7, 8, 9], [1, 9], [1]]
+
+
+def test_images_stay_with_their_messages(tmp_path):
+    pre = InputPreprocessor.from_pretrained(save_tiny_llava(tmp_path))
+    images = [draw_shape(colour, size=(32, 32)) for colour in ("red", "green", "blue")]
+    run = Run(pre)
+    for image in images:
+        run.send([user([{"type": "image", "image": image}, {"type": "text", "text": "?"}])], "a")
+    messages = messages_of(run.pipeline, run.context)
+    held = [message["content"][0]["image"].tobytes() for message in messages[::2]]
+    assert held == [image.tobytes() for image in images]
+
+    first = rewind(run.pipeline, run.context, run.turns[0][2], mark(run.contexts[0]))
+    for context, kept in ((first, messages[:2]), (run.drop(run.context.length - 1), messages[2:])):
+        expected = pre.preprocess({"messages": kept})
+        assert context.inputs["mm_hashes"] == expected["mm_hashes"]
+        assert context.inputs["mm_kwargs"]["pixel_values"].equal(
+            expected["mm_kwargs"]["pixel_values"]
+        )
+
+
+def test_embeddings_stay_with_their_messages(qwen):
+    run, rows = Run(qwen), torch.rand(6, qwen.model.hidden_size)
+    for data in (rows[:1], rows[1:3], rows[3:]):
+        run.send([user([{"type": "prompt_embeds", "data": data}])], "a<|im_end|>")
+    messages = messages_of(run.pipeline, run.context)
+    assert torch.cat([message["content"][0]["data"] for message in messages[::2]]).equal(rows)
+    assert ChatState.from_json(run.context.chat.to_json()) == run.context.chat
+    assert run.pipeline.chat.matches_template(run.context.chat, ids_of(run.context.inputs))
+
+    shorter, expected = (
+        run.drop(run.context.length - 1),
+        qwen.preprocess({"messages": messages[2:]}),
+    )
+    ids = ids_of(shorter.inputs)
+    assert ids == expected["prompt_token_ids"][: len(ids)]
+    assert shorter.inputs["prompt_embeds"].equal(expected["prompt_embeds"][: len(ids)])

@@ -1,6 +1,5 @@
 """Chat in a session: the traps of real templates, and the refusals."""
 
-import contextlib
 import datetime
 import itertools
 import json
@@ -25,41 +24,6 @@ from support.chat_templates import (
 PREFILL = SamplingParams(max_tokens=0)
 RESULT = {"role": "tool", "name": "get_weather", "tool_call_id": "a1b2c3d4e", "content": "Sunny"}
 GEMMA_CALL = '<|tool_call>call:get_weather{city:<|"|>Oslo<|"|>}<tool_call|><|tool_response>'
-
-
-class Talk:
-    """A session whose model says exactly what it is told to."""
-
-    def __init__(self, model):
-        self.model, self._script = model, []
-        self.bridge = Bridge(model, engine=ScriptedEngine(lambda _: self._script, chunk_size=999))
-        self.session = self.bridge.session()
-
-    def send(self, messages, reply="", **keys):
-        """The text that is appended before the reply."""
-        encode = self.model.tokenizer.encode
-        self._script = encode(reply, add_special_tokens=False) if isinstance(reply, str) else reply
-        prompt = messages if isinstance(messages, str) else {"messages": messages, **keys}
-        result = self.session.complete(prompt, SamplingParams(max_tokens=len(self._script)))
-        assert result.token_ids == self._script
-        turn = self.session.turns[-1]
-        return self.model.tokenizer.decode(self.session.token_ids[turn.start : turn.reply_start])
-
-    def reference(self, messages, **options):
-        options = {"add_generation_prompt": True} | options
-        return self.model.tokenizer.apply_chat_template(messages, return_dict=False, **options)
-
-
-@pytest.fixture
-def talk(model_with):
-    with contextlib.ExitStack() as stack:
-
-        def start(model):
-            talk = Talk(model_with(model) if isinstance(model, str) else model)
-            stack.enter_context(talk.bridge)
-            return talk
-
-        yield start
 
 
 @pytest.mark.parametrize("ending", ["<|im_end|>", ""])
