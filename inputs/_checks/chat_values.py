@@ -30,25 +30,27 @@ class ChatValues:
         if is_numpy_scalar(value):
             return value.item()
         fields = _fields(value)
-        has_shape = is_array(value) or is_tensor(value)
-        if not (has_shape or isinstance(fields, Mapping | list | tuple)):
-            return value
-        if has_shape or fields:
-            self._repeats.visit(value, path)
-        if depth >= self.limits.max_nesting:
-            raise too_deep(path[:80], self.limits)
         if is_array(value) or is_tensor(value):
             # transformers would show a template only the name of its type.
             self.count_characters(math.prod(max(size, 1) for size in value.shape), path)
-            return self.copy(value.tolist(), path, depth + (not value.ndim))
-        if isinstance(fields, list | tuple):
+            fields = value.tolist()
+            if not value.ndim and not is_array(fields):
+                return self.copy(fields, path, depth)
+        if not isinstance(fields, Mapping | list | tuple):
+            return value
+        if depth >= self.limits.max_nesting:
+            raise too_deep(path[:80], self.limits)
+        if fields:
+            self._repeats.visit(value, len(fields), path)
+        if not isinstance(fields, Mapping):
             return [self.copy(item, f"{path}[{i}]", depth + 1) for i, item in enumerate(fields)]
         return {
-            self.copy(key, f"a key of {path}") if isinstance(key, str) else key: self.copy(
-                item, f"{path}.{key}", depth + 1
-            )
-            for key, item in check_mapping(fields, path).items()
+            self._key(key, path): self.copy(item, f"{path}.{key}", depth + 1)
+            for key, item in fields.items()
         }
+
+    def _key(self, key: object, path: str) -> object:
+        return self.copy(key, f"a key of {path}") if isinstance(key, str) else key
 
     def copy_dict(self, value: object, path: str) -> dict[str, object]:
         """Like `copy`, for a value that must be a dict or an object that stands for one."""

@@ -147,7 +147,7 @@ def _function(
     if isinstance(arguments, str):
         # Text that is no JSON object stays as it is: a model wrote it, and the chat must go on.
         with suppress(InputError):
-            parsed = parse(arguments.strip() or "{}", path, values.limits, allow_nan=True)
+            parsed = parse(arguments.strip() or "{}", path, values.limits, lenient=True)
             if isinstance(parsed, dict):
                 # An escape may stand for a lone surrogate. The text itself is counted already.
                 arguments = ChatValues(values.limits).copy(parsed, path)

@@ -23,13 +23,18 @@ class RepeatCounter:
     def __init__(self) -> None:
         # Each entry holds its container, so that no other object can take over the id.
         self._seen: dict[int, object] = {}
-        self._repeats = 0
+        self._steps_left = _MAX_REPEATS
 
-    def visit(self, container: object, path: str) -> None:
-        """Count one step of the walk. Raises `InputError` past the limit."""
-        self._repeats += id(container) in self._seen
+    def visit(self, container: object, length: int, path: str) -> None:
+        """Count one step of the walk, to a container of `length` items.
+
+        Raises:
+            InputError: The walk has repeated itself far more than the value's own size explains.
+        """
+        # A long list may well hold one small dict many times, so new items allow more steps.
+        self._steps_left += -1 if id(container) in self._seen else 4 * length
         self._seen[id(container)] = container
-        if self._repeats > _MAX_REPEATS:
+        if self._steps_left < 0:
             raise InputError(
                 f"{path[:80]} refers to the same lists or dicts more than {_MAX_REPEATS:,} times"
             )
@@ -37,7 +42,7 @@ class RepeatCounter:
     def walk(self, value: object, path: str) -> None:
         """Visit each container in a value, whose depth must have been checked."""
         if isinstance(value, dict | list | tuple) and value:
-            self.visit(value, path)
+            self.visit(value, len(value), path)
             items = value.values() if isinstance(value, dict) else value
             if not _IMMUTABLE.issuperset(map(type, items)):
                 for item in items:

@@ -36,6 +36,7 @@ def parse(
     *,
     first_line: int = 1,
     allow_nan: bool = False,
+    lenient: bool = False,
 ) -> Any:
     """Parse JSON strictly.
 
@@ -45,6 +46,7 @@ def parse(
         limits: Its `max_nesting` bounds the depth.
         first_line: The number of the first line, if the text is a part of a file.
         allow_nan: Whether to accept `NaN` and `Infinity`.
+        lenient: Whether to accept all that `json.loads` does, such as a repeated key.
 
     Raises:
         InputError: The text is empty, is not JSON, repeats a key or is nested too deeply. The
@@ -54,7 +56,7 @@ def parse(
     # A tagged dict takes three levels of JSON for one of its own.
     max_depth = 3 * max_value_depth(limits) + 8
     try:
-        tree = (_WITH_NAN if allow_nan else _STRICT).decode(text)
+        tree = (_LENIENT if lenient else _WITH_NAN if allow_nan else _STRICT).decode(text)
         if text.count("[") + text.count("{") <= max_depth or _is_within(tree, max_depth):
             return tree
     except json.JSONDecodeError as error:
@@ -105,6 +107,7 @@ def _finite(token: str) -> float:
 
 
 _STRICT = json.JSONDecoder(object_pairs_hook=_to_dict, parse_float=_finite, parse_constant=_finite)
+_LENIENT = json.JSONDecoder()
 _WITH_NAN = json.JSONDecoder(object_pairs_hook=_to_dict, parse_float=_finite)
 
 

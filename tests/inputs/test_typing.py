@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -10,18 +11,28 @@ import torch
 import promptwire
 
 CASES = Path(__file__).with_name("typing_cases.py")
+MESSAGES = CASES.with_name("typing_messages.py")
 
 
 @pytest.mark.slow
-def test_wrong_prompts_fail_to_type_check_and_right_ones_narrow():
+@pytest.mark.parametrize(
+    ("checker", "cases"),
+    [
+        (["mypy", "--strict"], CASES),
+        (["mypy", "--strict"], MESSAGES),
+        (["pyright", "--pythonpath", sys.executable], MESSAGES),
+    ],
+)
+def test_wrong_prompts_fail_to_type_check_and_right_ones_narrow(checker, cases):
     report = subprocess.run(
-        [sys.executable, "-m", "mypy", "--strict", str(CASES)],
-        cwd=CASES.parents[2],
+        [sys.executable, "-m", *checker, str(cases)],
+        cwd=cases.parents[2],
         capture_output=True,
         text=True,
+        env=os.environ | {"PYRIGHT_PYTHON_IGNORE_WARNINGS": "1"},
     ).stdout
-    reported = {int(line) for line in re.findall(r"typing_cases\.py:(\d+): error", report)}
-    lines = enumerate(CASES.read_text().splitlines(), 1)
+    reported = {int(line) for line in re.findall(rf"{cases.name}:(\d+):(?:\d+ -)? error", report)}
+    lines = enumerate(cases.read_text().splitlines(), 1)
     assert reported == {number for number, line in lines if line.endswith("# wrong")}, report
 
 

@@ -21,10 +21,10 @@ from promptwire import (
 def narrow_a_prompt(prompt: Prompt) -> None:
     if isinstance(prompt, str | list):
         return
-    if "prompt_token_ids" in prompt:
-        assert_type(prompt, TokensPrompt)
-    elif "prompt_embeds" in prompt:
+    if "prompt_embeds" in prompt:
         assert_type(prompt, EmbedsPrompt)
+    elif "prompt_token_ids" in prompt:
+        assert_type(prompt, TokensPrompt)
     else:
         prompt["prompt_embeds"]  # wrong
 

@@ -5,7 +5,7 @@ from collections import Counter
 
 from promptwire.inputs import EMBEDDING_ID, InputError
 from promptwire.preprocess._chat.guard.control_tokens import ControlTokens
-from promptwire.preprocess._chat.guard.embedding_marks import MARK_PATTERN
+from promptwire.preprocess._chat.guard.embedding_marks import split_at_marks
 from promptwire.preprocess._chat.guard.prefix_cache import PrefixCache
 from promptwire.preprocess._chat.guard.renamed_tokenizer import RenamedTokenizer
 from promptwire.preprocess._tokenize import TextTokenizer
@@ -39,7 +39,7 @@ class ChatEncoder:
 
         With `cache`, the ids of a recent chat that starts the text are reused, if it had this salt.
         """
-        start, *after_marks = MARK_PATTERN.split(masked)
+        start, *after_marks = split_at_marks(masked)
         if after_marks:
             return self.encode(start, trusted=trusted) + self._after_marks(after_marks, trusted)
         if self._controls.hides_token(masked):
@@ -57,7 +57,7 @@ class ChatEncoder:
 
     def encode_after(self, previous: int | None, masked: str, *, trusted: bool) -> list[int]:
         """The ids of a text that follows the id `previous`."""
-        start, *after_marks = MARK_PATTERN.split(masked)
+        start, *after_marks = split_at_marks(masked)
         if after_marks:
             ids = self.encode_after(previous, start, trusted=trusted)
             return ids + self._after_marks(after_marks, trusted)

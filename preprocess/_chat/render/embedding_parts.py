@@ -4,20 +4,19 @@ from collections.abc import Mapping, Sequence
 
 from promptwire.inputs import InputError
 from promptwire.preprocess._chat.guard import new_embedding_mark
-from promptwire.preprocess._chat.render.messages import Message, text_part
+from promptwire.preprocess._chat.render.messages import Message, parts_by_index, text_part
 
 
 def mark_embeddings(messages: Sequence[Message], path: str) -> tuple[list[Message], dict[str, str]]:
     """The messages with marks, and the path of the part that each mark stands for."""
     marked, paths = list(messages), {}
-    for i, message in enumerate(messages):
-        if type(content := message.get("content")) is list:
-            parts = list(content)
-            for j, part in enumerate(parts):
-                if part["type"] == "prompt_embeds":
-                    mark = new_embedding_mark()
-                    parts[j], paths[mark] = text_part(mark), f"{path}[{i}].content[{j}]"
-            marked[i] = {**message, "content": parts}
+    for i, content in parts_by_index(messages).items():
+        parts = list(content)
+        for j, part in enumerate(parts):
+            if part["type"] == "prompt_embeds":
+                mark = new_embedding_mark()
+                parts[j], paths[mark] = text_part(mark), f"{path}[{i}].content[{j}]"
+        marked[i] = {**messages[i], "content": parts}
     return marked, paths
 
 

@@ -51,6 +51,20 @@ def warn_of_left_out(
 
 
 def _has_all_in_order(messages: Sequence[Message], rendering: str) -> bool:
+    if (texts := _telling_texts(messages)) is None:
+        return False
+    position, find, has_at = 0, rendering.find, rendering.startswith
+    for text in map(str.strip, texts):
+        # Setting up a search takes longer for a longer text, so its start is searched for first.
+        position = find(text[:8], position)
+        if position < 0 or not (has_at(text, position) or (position := find(text, position)) >= 0):
+            return False
+        position += len(text)
+    return True
+
+
+def _telling_texts(messages: Sequence[Message]) -> list[str] | None:
+    """The texts of the messages, or `None` if finding them in a rendering proves too little."""
     texts: list[str] = []
 
     def collect(_: str, text: str) -> str:
@@ -59,19 +73,15 @@ def _has_all_in_order(messages: Sequence[Message], rendering: str) -> bool:
 
     for message in messages:
         content = message.get("content")
+        # Templates seldom drop a plain question or answer, so a short one is taken on trust.
         if len(message) == 2 and type(content) is str and message["role"] in ("user", "assistant"):
             texts.append(content)
             continue
         count = len(texts)
         _edit_texts(message, collect)
         if any(len(text.strip()) < _SHORTEST_TELLING for text in texts[count:]):
-            return False
-    position, find = 0, rendering.find
-    for text in map(str.strip, texts):
-        if (position := find(text, position)) < 0:
-            return False
-        position += len(text)
-    return True
+            return None
+    return texts
 
 
 def _with_tags(text: str, tag: str) -> str:
@@ -105,7 +115,10 @@ def _edit_texts(message: Message, edit: Callable[[str, str], str]) -> Message:
     if reasoning := message.get("reasoning_content"):
         # The adapter has put the same text wherever the template may read it.
         given, reasoning = reasoning, cast(str, edited("reasoning", reasoning))
-        fields |= {k: reasoning for k, v in fields.items() if v == given and k != "content"}
+        copies = [key for key, value in fields.items() if value == given and key != "content"]
+        for key in {"thinking", "reasoning"}.difference(copies):
+            fields = with_edited("reasoning", fields, key)
+        fields |= dict.fromkeys(copies, reasoning)
     if isinstance(content := message.get("content"), list):
         fields["content"] = [
             part | {"thinking": reasoning}

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from promptwire.inputs import InputError, Limits
 from promptwire.inputs._checks import CheckedChat
 from promptwire.inputs._values import check_keys, check_mapping, check_name, check_text, join_path
-from promptwire.preprocess._chat.render.messages import Message
+from promptwire.preprocess._chat.render.messages import Message, parts_by_index
 
 MODALITIES = {
     "image": "image",
@@ -29,9 +29,7 @@ def extract_media(
     messages = list(chat["messages"])
     data, uuids = dict(chat.get("multi_modal_data", {})), dict(chat.get("multi_modal_uuids", {}))
     found: dict[str, list[tuple[object, str | None]]] = {}
-    for i, message in enumerate(messages):
-        if type(content := message.get("content")) is not list:
-            continue
+    for i, content in parts_by_index(messages).items():
         parts = list(content)
         for j, part in enumerate(parts):
             if modality := MODALITIES.get(str(part["type"])):
@@ -54,7 +52,7 @@ def extract_media(
                     )
                 found.setdefault(modality, []).append((item, uuid))
                 parts[j] = {"type": shown, shown: ""}
-        messages[i] = {**message, "content": parts}
+        messages[i] = {**messages[i], "content": parts}
 
     uuids_path = join_path(path, "multi_modal_uuids")
     for modality, items in found.items():

@@ -83,11 +83,10 @@ def compile_with_limits(syntax: nodes.Template) -> Template:
             node.iter = _filtered(node.iter, _COUNT_STEPS)
         if isinstance(node, nodes.Macro) or (isinstance(node, nodes.For) and node.recursive):
             # A call takes about as long as this many turns of a loop.
-            node.body.insert(0, nodes.ExprStmt(_filtered(nodes.Const("x" * 8), _COUNT_STEPS)))
+            turns = _filtered(nodes.Const("x" * 8, lineno=node.lineno), _COUNT_STEPS)
+            node.body.insert(0, nodes.ExprStmt(turns, lineno=node.lineno))
         if isinstance(node, nodes.Assign) and isinstance(node.target, nodes.NSRef):
             node.node = _filtered(node.node, _CHECK_LENGTH)
-    syntax.set_environment(environment())
-    syntax.set_lineno(1)
     template = environment().from_string(syntax)
     # Each rendering copies the globals, which is slow for the ChainMap that they come in.
     template.globals = dict(template.globals)
@@ -107,7 +106,8 @@ def render_with_limits(template: Template, variables: Mapping[str, object]) -> s
 
 
 def _filtered(value: nodes.Node, name: str) -> nodes.Filter:
-    return nodes.Filter(cast(nodes.Expr, value), name, [], [], None, None)
+    operand = cast(nodes.Expr, value)
+    return nodes.Filter(operand, name, [], [], None, None, environment=environment())
 
 
 def _budget(context: Context) -> _Budget:

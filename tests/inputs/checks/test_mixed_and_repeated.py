@@ -66,3 +66,8 @@ def test_a_value_that_doubles_at_each_level_is_refused_wherever_it_would_be_spel
             validate_prompt({"messages": [HELLO]} | extra)
     with pytest.raises(InputError, match="refers to the same lists or dicts|parts"):
         to_json({"data": value, "data_format": "any"})
+
+
+def test_a_long_list_may_hold_one_dict_many_times():
+    prompt = {"messages": [HELLO], "chat_template_kwargs": {"documents": [{"a": 1}] * 60_000}}
+    assert len(checked_prompt(prompt)["chat_template_kwargs"]["documents"]) == 60_000

@@ -6,6 +6,7 @@ import torch
 from transformers import AutoProcessor
 
 from promptwire import Bridge, InputError, InputPreprocessor, Limits, SamplingParams
+from promptwire.inputs._checks import checked_prompt
 from promptwire.preprocess import pipeline_of
 from promptwire.testing import ScriptedEngine
 from support.chat_templates import assistant, user
@@ -197,3 +198,18 @@ def test_a_session_takes_an_image_in_a_later_turn(request, family):
     whole = model.preprocess({"messages": turns, **options})
     assert session.token_ids == whole["prompt_token_ids"] + reply
     assert session.inputs["mm_hashes"] == whole["mm_hashes"]
+
+
+@pytest.mark.parametrize(
+    ("part", "usual"),
+    [
+        ({"type": "input_image", "image_url": "a", "detail": "auto"}, ("image_url", "a")),
+        ({"image_url": "a"}, ("image_url", "a")),
+        ({"type": "image_pil", "image_pil": "a"}, ("image", "a")),
+        ({"type": "image", "image": "a", "text": None, "cache_control": {}}, ("image", "a")),
+    ],
+)
+def test_other_spellings_of_an_image_part_become_the_usual_ones(part, usual):
+    kind, source = usual
+    checked = checked_prompt({"messages": [{"role": "user", "content": [part]}]})
+    assert checked["messages"][0]["content"] == [{"type": kind, kind: source}]

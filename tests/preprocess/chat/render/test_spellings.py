@@ -69,6 +69,12 @@ def test_no_arguments_are_an_empty_object(model_with, arguments):
     assert model.token_ids({"messages": tool_chat(arguments)}) == reference(model, tool_chat({}))
 
 
+def test_of_a_repeated_key_in_arguments_the_last_value_counts(model_with):
+    model = model_with("qwen3_coder")
+    ids = model.token_ids({"messages": tool_chat('{"city": "Rome", "city": "Oslo"}')})
+    assert ids == reference(model, tool_chat({"city": "Oslo"}))
+
+
 def test_broken_arguments_are_printed_or_warned_of(model_with):
     assert "{oops" in text_of(model_with("qwen2_5"), {"messages": tool_chat("{oops")})
     model = model_with("qwen3_coder")
