@@ -139,7 +139,8 @@ def _refuse_files(part: Mapping[str, object], path: str) -> None:
     """Refuse a local path: a body often comes from an untrusted client."""
     for key in _SOURCE_KEYS:
         source = part.get(key)
-        source = source.get("url") if isinstance(source, Mapping) else source
+        if key.endswith("_url") and isinstance(source, Mapping):
+            source = source.get("url")
         is_url = isinstance(source, str) and source.startswith(("data:", "http://", "https://"))
         if source is not None and not is_url:
             raise InputError(

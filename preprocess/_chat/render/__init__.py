@@ -1,9 +1,9 @@
 """Rendering messages as text by a chat template, and finding out how a template behaves."""
 
-from promptwire.preprocess._chat.render.adapter import PROBE_CALL, PROBE_OPTIONS
 from promptwire.preprocess._chat.render.chat_template import ChatTemplate
 from promptwire.preprocess._chat.render.chunk import Chunk, read_chunk
 from promptwire.preprocess._chat.render.end_tokens import TurnEnd
+from promptwire.preprocess._chat.render.forms import PROBE_CALL, PROBE_OPTIONS
 from promptwire.preprocess._chat.render.jinja_template import Options
 from promptwire.preprocess._chat.render.media_parts import MODALITIES
 from promptwire.preprocess._chat.render.messages import (

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from typing import cast
 
 from promptwire.inputs import InputError
-from promptwire.preprocess._chat.render.forms import PROBE_CALL as PROBE_CALL
-from promptwire.preprocess._chat.render.forms import PROBE_OPTIONS as PROBE_OPTIONS
 from promptwire.preprocess._chat.render.forms import TemplateForms
 from promptwire.preprocess._chat.render.jinja_template import JinjaTemplate
 from promptwire.preprocess._chat.render.messages import (

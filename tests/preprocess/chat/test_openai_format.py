@@ -148,3 +148,11 @@ def test_a_body_cannot_name_a_local_file(pre, tmp_path):
     part = {"type": "image_url", "image_url": {"url": str(tmp_path / "private.png")}}
     with pytest.raises(InputError, match=r"content\[0\].image_url must be a data: or http"):
         pre.preprocess(request({"messages": [user([part])]}))
+
+
+@pytest.mark.parametrize("kind", ["image", "image_pil", "audio", "video"])
+@pytest.mark.parametrize("source", [{"path": "a.png"}, {"path": "a.png", "url": "data:,"}])
+def test_a_body_cannot_name_a_file_in_the_form_of_a_dataset(pre, kind, source):
+    body = {"messages": [{"role": "user", "content": [{"type": kind, kind: source}]}]}
+    with pytest.raises(InputError, match="must be a data: or http"):
+        pre.preprocess(request(body))
