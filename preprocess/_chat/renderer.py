@@ -1,6 +1,6 @@
 """The one class through which the rest of promptwire handles chats."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
@@ -38,7 +38,7 @@ class ChatRenderer:
         self._model = model
         self._limits = limits
         self._templates = ModelTemplates(model.name, tokenizer, template, media)
-        self._parser = ReplyParser(tokenizer, model.config)
+        self._parser = ReplyParser(self._templates, model)
 
     count_droppable_turns = staticmethod(turns.count_droppable_turns)
     drop_oldest_turns = staticmethod(turns.drop_oldest_turns)
@@ -49,6 +49,7 @@ class ChatRenderer:
         chunk = read_chunk(self._templates, chat, Options(), self._limits, path)
         with chunk.locating_errors():
             text = chunk.render()
+        text += self._parser.forced_opening(chunk, text)
         ids = chunk.template.encoder.encode(
             text, trusted=chunk.trusted, cache=True, salt=chat.get("cache_salt")
         )
@@ -104,28 +105,26 @@ class ChatRenderer:
         return turns.matches_template(self._templates, self._parser, state, unexpanded_ids, eos_ids)
 
     def reply_parser(
-        self, prompt_ids: Sequence[int], chat: CheckedChat | None, state: ChatState | None
+        self,
+        prompt_ids: Sequence[int],
+        chat: CheckedChat | None,
+        state: ChatState | None,
+        *,
+        skip_special_tokens: bool = True,
     ) -> PromptReplyParser:
         """The parser of the replies to one prompt. This may block.
 
         Args:
             prompt_ids: The ids before the reply. Only the last ones are read.
-            chat: The prompt, or a session's latest chunk.
+            chat: The prompt. In a session, `state` stands for it.
             state: A session's state just before the reply.
+            skip_special_tokens: Whether the text of a reply leaves special tokens out.
         """
-        tools = state.tools if state else chat.get("tools") if chat else None
-        return PromptReplyParser(self._parser, self._templates.tokenizer, prompt_ids, tools)
-
-    def parse_reply(
-        self,
-        prompt_ids: Sequence[int],
-        token_ids: Sequence[int],
-        text: str,
-        *,
-        tools: Sequence[Mapping[str, object]] | None = None,
-    ) -> dict[str, object]:
-        """The assistant's message for a reply, with any reasoning and tool calls."""
-        return dict(self._parser.parse(prompt_ids, token_ids, text, tools))
+        parser, skip = self._parser, skip_special_tokens
+        if state is None and chat is not None:
+            return parser.for_chat(chat, prompt_ids, skip_special_tokens=skip)
+        reply, options = (state.reply, state.options) if state else (None, Options())
+        return parser.for_turn(reply, options, prompt_ids, skip_special_tokens=skip)
 
     def stop_ids(self, has_tools: bool) -> set[int]:
         """The `end_token_ids` that stop a reply. With tools, one may also come before a call."""
