@@ -36,10 +36,10 @@ def says(text: str) -> ChatPrompt:
     return {"messages": [{"role": "user", "content": text}]}
 
 
-async def roll_out(prefix: AsyncSession, seed: int, max_tokens: int) -> Rollout:
+async def roll_out(prefix: AsyncSession, max_tokens: int) -> Rollout:
     """Ask the question, then give feedback that depends on the reply."""
     async with prefix.fork() as session:
-        params = SamplingParams(temperature=1.0, max_tokens=max_tokens, seed=seed)
+        params = SamplingParams(temperature=1.0, max_tokens=max_tokens)
         first = await session.complete(says(QUESTION), params)
         feedback = "Are you sure?" if ANSWER in first.text else "That is wrong. Try again."
         second = await session.complete(says(feedback), params)
@@ -53,10 +53,11 @@ async def roll_out(prefix: AsyncSession, seed: int, max_tokens: int) -> Rollout:
 
 
 async def collect(bridge: AsyncBridge, count: int, max_tokens: int = 24) -> list[Rollout]:
-    async with bridge.session() as prefix:
+    # Each fork, and each of its turns, draws its own noise from this one seed.
+    async with bridge.session(seed=0) as prefix:
         # max_tokens=0 fills the cache and samples nothing, so the forks share this work.
         await prefix.complete(TASK, SamplingParams(max_tokens=0))
-        return await asyncio.gather(*(roll_out(prefix, seed, max_tokens) for seed in range(count)))
+        return await asyncio.gather(*(roll_out(prefix, max_tokens) for _ in range(count)))
 
 
 async def main() -> None:
@@ -66,7 +67,8 @@ async def main() -> None:
     parser.add_argument("--rollouts", type=int, default=4)
     arguments = parser.parse_args()
 
-    async with AsyncBridge(arguments.model, engine=arguments.engine) as bridge:
+    bridge = AsyncBridge(arguments.model, engine=arguments.engine, logprobs_mode="processed")
+    async with bridge:
         for rollout in await collect(bridge, arguments.rollouts):
             print(
                 f"reward {rollout.reward:.0f}, "

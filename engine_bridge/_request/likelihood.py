@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import cast
 
-from promptwire.engine_bridge._protocol import Likelihood, LikelihoodEngine
+from promptwire.engine_bridge._protocol import Capabilities, Likelihood, LikelihoodEngine
 from promptwire.engine_bridge._request.call import Call
 from promptwire.engine_bridge._request.capability_check import check_support
 from promptwire.engine_bridge._request.plan import Plan
@@ -67,8 +67,10 @@ def _preprocess(
         pipeline.check_no_placeholders(ids, f"continuations[{i}]")
         id_lists.append(ids)
 
-    # The last id is only predicted, but an engine without the feature wants room for it.
-    limit = planner.context_limit + ("loglikelihood" in runner.capabilities.features)
+    # The last id is only predicted, and prompt logprobs need room for a reply.
+    capabilities = runner.capabilities
+    extra = 1 if "loglikelihood" in capabilities.features else 0 if _can_force(capabilities) else -1
+    limit = planner.context_limit + extra
     longest = max(map(len, id_lists), default=0)
     max_length = context.max_length
     if context.truncate and max_length is None and not pipeline.model.is_encoder_decoder:
@@ -91,18 +93,19 @@ def _preprocess(
     return Prepared(prepared.inputs), id_lists
 
 
+def _can_force(capabilities: Capabilities) -> bool:
+    needed = {"allowed_token_ids", "logprobs"}
+    return capabilities.logprobs_mode == "raw" and needed <= capabilities.parameters
+
+
 def _plan(runner: Runner, context: Prepared, ids: list[int]) -> Plan:
     """A request whose `prompt_logprobs` cover the continuation.
 
     Engines skip their prefix cache for those, and need room for a reply. So where the engine can,
     the last id is the reply instead: it is forced, and its raw logprob does not show that.
     """
-    capabilities = runner.capabilities
     params, inputs = _PROMPT_ONLY, context.inputs
-    if (
-        capabilities.logprobs_mode == "raw"
-        and {"allowed_token_ids", "logprobs"} <= capabilities.parameters
-    ):
+    if _can_force(runner.capabilities):
         *ids, last = ids
         params = SamplingParams(
             max_tokens=1,
@@ -111,15 +114,10 @@ def _plan(runner: Runner, context: Prepared, ids: list[int]) -> Plan:
             allowed_token_ids=[last],
             prompt_logprobs=1 if ids else None,
         )
-    extended = append_reply(
-        runner.pipeline, Context(decoder_side(inputs), decoder_side(inputs).get("cache_salt")), ids
-    ).inputs
-    if "decoder" in inputs:
-        return runner.planner.plan(
-            context, cast(ProcessorInputs, {**inputs, "decoder": extended}), params
-        )
-    assert extended is not None
-    return runner.planner.plan(context, extended, params)
+    start = decoder_side(inputs)
+    extended = append_reply(runner.pipeline, Context(start, start.get("cache_salt")), ids).inputs
+    whole = {**inputs, "decoder": extended} if "decoder" in inputs else extended
+    return runner.planner.plan(context, cast(ProcessorInputs, whole), params)
 
 
 async def _score(runner: Runner, plan: Plan, ids: list[int]) -> Likelihood:
