@@ -45,18 +45,27 @@ def expected(model, context, continuation):
     return pytest.approx(logprob.item(), abs=1e-3), logits.argmax(-1).tolist() == continuation
 
 
-@pytest.mark.parametrize("context", ["The capital is", [5, 6, 7], CHAT], ids=["text", "ids", "chat"])
-async def test_each_continuation_gets_the_models_likelihood(bridge, model, reference_tokenizer, context):
+@pytest.mark.parametrize(
+    "context", ["The capital is", [5, 6, 7], CHAT], ids=["text", "ids", "chat"]
+)
+async def test_each_continuation_gets_the_models_likelihood(
+    bridge, model, reference_tokenizer, context
+):
     ids = bridge.preprocessor.token_ids(context)
     greedy = model.generate(torch.tensor([ids]), max_new_tokens=3, do_sample=False)[0, -3:].tolist()
     lists = [greedy, greedy[:1], [*greedy[:2], 9], reference_tokenizer.encode(" New York")]
     results = await bridge.loglikelihood(context, [*lists[:-1], " New York"])
-    assert [(r.logprob, r.is_greedy) for r in results] == [expected(model, ids, own) for own in lists]
+    assert [(r.logprob, r.is_greedy) for r in results] == [
+        expected(model, ids, own) for own in lists
+    ]
     assert [result.is_greedy for result in results] == [True, True, False, False]
 
 
 async def test_a_long_context_is_refused_or_cut_to_what_can_be_scored(bridge, model):
-    context, limit = list(range(50, 50 + LIMIT)), LIMIT - ("allowed_token_ids" not in bridge.capabilities.parameters)
+    context, limit = (
+        list(range(50, 50 + LIMIT)),
+        LIMIT - ("allowed_token_ids" not in bridge.capabilities.parameters),
+    )
     with pytest.raises(ContextLengthError, match=f"66 tokens, but at most {limit}"):
         await bridge.loglikelihood(context, [[7, 8]])
     [result] = await bridge.loglikelihood(context, [[7, 8]], truncate="left")
