@@ -48,6 +48,9 @@ PUBLIC = {
     "promptwire.evaluation": """
         EvaluationSummary run_evaluation
     """,
+    "promptwire.integrations": "",
+    "promptwire.integrations.lm_eval": "PromptwireLM",
+    "promptwire.integrations.trl": "rollout_func",
     "promptwire.profiles": """
         FlanT5 Gemma Generation MiniLM ModelProfile SmolLM2 SmolVLM Whisper find_profile
     """,

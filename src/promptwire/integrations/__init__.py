@@ -1,0 +1,3 @@
+"""promptwire inside other libraries. Each module needs the extra of its name."""
+
+__all__ = []

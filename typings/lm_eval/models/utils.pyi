@@ -1,0 +1,6 @@
+from typing import Any
+
+def normalize_gen_kwargs(gen_kwargs: dict[str, object]) -> dict[str, Any]: ...
+def postprocess_generated_text(
+    generation: str, stop: list[str], think_end_token: str | None
+) -> str: ...
