@@ -118,6 +118,12 @@ class AsyncBridge:
         """The most tokens that a prompt and its reply may have together, on this engine."""
         return self._started().planner.context_limit
 
+    @property
+    def policy_version(self) -> str | None:
+        """The version of the current weights, or `None` before any `update_weights`."""
+        runner = self._lifecycle.runner
+        return None if runner is None else runner.control.version
+
     async def start(self) -> None:
         """Load the preprocessor and open the engine, unless that is done."""
         await self._lifecycle.start()

@@ -121,6 +121,10 @@ class Bridge(_AsyncAccess):
     def max_model_len(self) -> int:
         return self._async.max_model_len
 
+    @property
+    def policy_version(self) -> str | None:
+        return self._async.policy_version
+
     def close(self) -> None:
         """Abort the open requests, and shut the engine down."""
         self._close()
@@ -181,6 +185,7 @@ class Session(SessionRecord, _Wrapper[AsyncSession]):
         self._async, self._state = session, session._state
 
     complete = _blocking(AsyncSession.complete)
+    check = _blocking(AsyncSession.check)
     resume = _blocking(AsyncSession.resume)
 
     def generate(

@@ -141,7 +141,7 @@ class Planner:
         length = len(ids_of(decoder_side(inputs)))
         max_tokens = self._max_reply_tokens(length, params, path)
         self._check_top_logprobs(params, length, max_tokens)
-        stop_ids = self._stop_ids(params, is_chat=prepared.is_chat)
+        stop_ids = self._stop_ids(params, prepared, chat_state)
         bad_words_ids = self._bad_words_ids(params)
         self._check_some_id_is_allowed(params, stop_ids, bad_words_ids)
         logprobs = params.logprobs
@@ -238,12 +238,15 @@ class Planner:
             )
         return room if params.max_tokens is None else min(room, max(1, params.max_tokens))
 
-    def _stop_ids(self, params: SamplingParams, *, is_chat: bool) -> list[int]:
+    def _stop_ids(
+        self, params: SamplingParams, prepared: Prepared, state: "ChatState | None"
+    ) -> list[int]:
         stop_ids = set(params.stop_token_ids)
         if not params.ignore_eos:
             stop_ids.update(self._pipeline.model.eos_token_ids)
-            if is_chat:
-                stop_ids.update(self._pipeline.chat.end_token_ids)
+            if (chat := prepared.chat_prompt) is not None:
+                has_tools = bool(chat.get("tools") if state is None else state.tools)
+                stop_ids.update(self._pipeline.chat.stop_ids(has_tools))
         return sorted(token for token in stop_ids if token < self._pipeline.model.vocab_size)
 
     def _bad_words_ids(self, params: SamplingParams) -> tuple[tuple[int, ...], ...]:

@@ -3,7 +3,7 @@
 import os
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from promptwire.engine_bridge._request import CallChecker, Runner
 from promptwire.engine_bridge._session.examples import conversation, training_examples
@@ -99,16 +99,22 @@ class SessionRecord:
         return list(self._state.transcript.turns)
 
     @property
-    def matches_template(self) -> bool:
-        """Whether the context's text is what the chat template renders for the whole chat.
+    def template_status(self) -> Literal["matches", "rewrites_history", "differs"]:
+        """How the context's text compares with the chat template's rendering of the whole chat.
 
-        It is false where the template rewrites history, and for a context that is no chat.
+        It is `"rewrites_history"` if they differ only because the template changes earlier turns,
+        which a session never does. A context that is no chat `"differs"`.
         """
         context = self._state.transcript.context
         if context.inputs is None or context.chat is None:
-            return context.inputs is None
+            return "matches" if context.inputs is None else "differs"
         ids = unexpanded_ids_of(context.inputs)
-        return self._state.host.pipeline().chat.matches_template(context.chat, ids)
+        return self._state.host.pipeline().chat.template_status(context.chat, ids)
+
+    @property
+    def matches_template(self) -> bool:
+        """Whether `template_status` is `"matches"`."""
+        return self.template_status == "matches"
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the finished turns to a JSON file, which `load_session` opens on any engine."""

@@ -25,13 +25,14 @@ from promptwire.engine_bridge._session.transcript import Transcript
 from promptwire.engine_bridge._session.turn import OpenTurn
 from promptwire.inputs import (
     InputError,
+    ProcessorInputs,
     PromptwireError,
     SamplingParams,
     StreamingInput,
     UnsupportedError,
 )
 from promptwire.inputs._system.concurrency import off_loop
-from promptwire.inputs._values import check_int, checks_keywords
+from promptwire.inputs._values import check_int, checks_keywords, copy_tree
 from promptwire.preprocess._prepare import Side
 
 
@@ -86,6 +87,29 @@ class AsyncSession(SessionRecord):
         apply to the new chunk; what is already in the context is never cut.
         """
         return self._complete(self._state.host.checker.check(prompt, params, max_length, truncate))
+
+    @raises_when_awaited
+    def check(
+        self,
+        prompt: PromptOrInputs,
+        params: SamplingParams | None = None,
+        *,
+        max_length: int | None = None,
+        truncate: Side | None = None,
+    ) -> Awaited[ProcessorInputs]:
+        """Make the checks of a turn, and return the whole context that the engine would get.
+
+        Nothing is sent, and the session does not change.
+        """
+        state = self._state
+        call = state.host.checker.check(prompt, params, max_length, truncate)
+
+        async def run() -> ProcessorInputs:
+            planner = await self._planner(streaming=False)
+            inputs = (await off_loop(planner.plan_turn, call)).plan.inputs
+            return copy_tree(inputs, "the context", state.host.checker.limits)
+
+        return run()
 
     @raises_when_awaited
     def resume(self, params: SamplingParams | None = None) -> Awaited[Result]:
@@ -204,13 +228,8 @@ class AsyncSession(SessionRecord):
             if earlier is not None:
                 # Nobody is reading that turn, so it may never end by itself.
                 await earlier.drop("this turn was dropped, as the session began another")
-            state = self._state
-            runner = await state.host.start()
-            check_session(runner, pin=state.options.pin)
-            if state.warns_at_start:
-                state.warns_at_start = False
-                warn_if_no_logprobs(runner)
-            planner = TurnPlanner(runner, state.transcript, state.options, self._id, streaming)
+            planner = await self._planner(streaming=streaming)
+            runner = planner.runner
             if isinstance(request, Call):
                 planned = await off_loop(planner.plan_turn, request)
             else:
@@ -226,6 +245,15 @@ class AsyncSession(SessionRecord):
         finally:
             if self._turn is turn:
                 self._turn = None
+
+    async def _planner(self, *, streaming: bool) -> TurnPlanner:
+        state = self._state
+        runner = await state.host.start()
+        check_session(runner, pin=state.options.pin)
+        if state.warns_at_start:
+            state.warns_at_start = False
+            warn_if_no_logprobs(runner)
+        return TurnPlanner(runner, state.transcript, state.options, self._id, streaming)
 
     def _commit(self, turn: OpenTurn) -> None:
         turn.check_alive()

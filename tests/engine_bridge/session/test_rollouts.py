@@ -224,3 +224,13 @@ async def test_a_version_1_file_has_every_new_member_and_saves_as_version_2(pre,
         session.save(tmp_path / name)
         assert record(await bridge.load_session(tmp_path / name)) == record(session)
     assert json.loads((tmp_path / name).read_bytes())["version"] == 2
+
+
+async def test_checking_a_turn_gives_its_whole_context_and_changes_nothing(pre):
+    async with scripted(pre, lambda _: [70]) as (bridge, engine):
+        session = bridge.session()
+        await session.complete([50])
+        assert (await session.check([51]))["prompt_token_ids"] == [50, 70, END, 51]
+        with pytest.raises(InputError, match="is 99999"):
+            await session.check([99999])
+    assert (session.token_ids, len(engine.requests)) == ([50, 70, END], 1)
