@@ -12,6 +12,7 @@ from promptwire.inputs._system.lazy import (
     is_numpy_scalar,
     is_tensor,
 )
+from promptwire.inputs._system.locking import try_lock
 from promptwire.inputs._system.prefix import common_prefix_length
 
 __all__ = [
@@ -26,4 +27,5 @@ __all__ = [
     "is_tensor",
     "needs_extra",
     "replace_file",
+    "try_lock",
 ]

@@ -4,7 +4,6 @@ from promptwire.batch._api import RunOptions as RunOptions
 from promptwire.batch._api import check_batch, run_batch, run_batch_async
 from promptwire.batch._blocking import run_on_new_loop as run_on_new_loop
 from promptwire.batch._identity import CAPACITY_OPTIONS as CAPACITY_OPTIONS
-from promptwire.batch._locking import try_lock as try_lock
 from promptwire.batch._records import BatchSummary, LineError
 from promptwire.batch._runner import DEFAULT_CONCURRENCY as DEFAULT_CONCURRENCY
 from promptwire.batch._runner import Job as Job

@@ -12,11 +12,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from promptwire.batch._input import FilePath, Line
-from promptwire.batch._locking import try_lock
 from promptwire.batch._records import VERSION, Record, read_record
 from promptwire.inputs import InputError
 from promptwire.inputs._json import dump, parse
-from promptwire.inputs._system import replace_file
+from promptwire.inputs._system import replace_file, try_lock
 
 _FORMAT = "promptwire-batch"
 _START_AGAIN = "choose another output, or start again with --overwrite (overwrite=True)"

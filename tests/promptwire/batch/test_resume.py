@@ -22,7 +22,7 @@ from promptwire import (
 )
 from promptwire.batch import _output, run_batch_async
 from promptwire.batch._identity import identity
-from promptwire.batch._locking import try_lock
+from promptwire.inputs._system import try_lock
 from promptwire.testing import ScriptedEngine, ScriptedReply
 from support.batches import echo, echo_engine, numbered, read_lines, write_lines
 from support.models import GPT2, SMOLLM
