@@ -25,9 +25,11 @@ from promptwire.preprocess._prepare.overflow import drop_oldest_turns
 from promptwire.preprocess._prepare.parts import Settings
 from promptwire.preprocess._prepare.pipeline import Pipeline, Prepared
 from promptwire.preprocess._prepare.tables import row_prompt, table_rows
-from promptwire.preprocess._prepare.truncation import Side, budget_for
+from promptwire.preprocess._prepare.text_or_ids import build_inputs, check_tokenized
+from promptwire.preprocess._prepare.truncation import Budget, Side, budget_for
 
 __all__ = [
+    "Budget",
     "Context",
     "Mark",
     "Pipeline",
@@ -36,7 +38,9 @@ __all__ = [
     "Side",
     "append_reply",
     "budget_for",
+    "build_inputs",
     "check_mark",
+    "check_tokenized",
     "drop_oldest_turns",
     "extend",
     "infer_marks",

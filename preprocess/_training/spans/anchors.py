@@ -12,6 +12,8 @@ from promptwire.preprocess._chat.render import MODALITIES, Chunk, Message
 
 Span: TypeAlias = tuple[int, int, int]
 """A start, a stop, and the index of a message. There are too many for a named tuple's cost."""
+_Marked: TypeAlias = tuple[int, str, str]
+"""A marked text: the index of its message, and what it has before and after the marks."""
 
 # Digits pass through escaping and changes of case. The only 8 is the first one, so that digits
 # beside a mark cannot be read as a part of it. The guard's masks start with a 9.
@@ -32,14 +34,6 @@ class Anchors(NamedTuple):
     """The same, each with the text that its marks left out, if the template printed that."""
     unmarked: set[int]
     """The messages that had nothing to mark. Any other without a span was not printed."""
-
-
-class _Marked(NamedTuple):
-    """One marked text: a message's content, or a part of it."""
-
-    message: int
-    before: str
-    after: str
 
 
 class _Marker:
@@ -82,8 +76,10 @@ class _Marker:
         if number == len(self.texts):
             self.texts.append([])
         before, after = text[:start], text[stop:]
-        self.texts[number].append(_Marked(index, before, after))
-        return f"{before}{_MARK}{number:0{_NUMBER_DIGITS}}{text[start:stop]}{_CLOSE}{after}"
+        self.texts[number].append((index, before, after))
+        return (
+            f"{before}{_MARK}{str(number).zfill(_NUMBER_DIGITS)}{text[start:stop]}{_CLOSE}{after}"
+        )
 
 
 def find_anchors(chunk: Chunk, text: str, media: Sequence[Span]) -> Anchors:
@@ -99,11 +95,11 @@ def find_anchors(chunk: Chunk, text: str, media: Sequence[Span]) -> Anchors:
             marked[i] = marker.message(messages[i], i)
         # A template may raise on marked content, and not on the real one.
         with suppress(InputError):
-            rendered = dataclasses.replace(chunk, messages=marked).render()
+            rendered = _render(chunk, marked)
             if (found := _read_marks(rendered, text, marker.texts)) is not None:
                 own = [span for span in media if messages[span[2]]["role"] != "assistant"]
                 unmarked = set(others).difference(
-                    [each.message for texts in marker.texts for each in texts],
+                    [index for texts in marker.texts for index, _, _ in texts],
                     [index for _, _, index in own],
                 )
                 return Anchors(sorted(found[0] + own), found[1] + own, unmarked)
@@ -133,6 +129,15 @@ def unproved(path: str, reason: str) -> InputError:
         f"{path}: cannot prove which tokens are the assistant's with this chat template, since "
         f"{reason}; change the chat, or pass another chat_template="
     )
+
+
+def _render(chunk: Chunk, messages: list[Message]) -> str:
+    """The masked text of other messages. `Chunk.render` would repeat its checks and warnings."""
+    if chunk.continue_final:
+        return dataclasses.replace(chunk, messages=messages).render()
+    if chunk.trusted:
+        return chunk.template.jinja.render(messages, chunk.options)
+    return chunk.template.render_guarded(messages, chunk.options, False, str)
 
 
 def _read_marks(

@@ -25,19 +25,22 @@ def chat_spans(
     media = media_spans(chunk, text, placeholders)
     anchors, printed, unmarked = find_anchors(chunk, text, media)
     replies = find_replies(chunk, text, anchors, unmarked)
-    locator, messages = TokenLocator(chunk, text, ids), chunk.messages
+    locate, messages = TokenLocator(chunk, text, ids).locate, chunk.messages
     spans: list[Span] = []
     done = 0
     for start, stop, index in sorted(printed + replies):
         if start >= stop:
             continue
-        first, last = locator.covering(start, stop)
+        (first, _), (last, is_split) = locate(start), locate(stop)
+        last += is_split
         # A token that joins a reply to another message's text goes to that message.
         if first < done and messages[index]["role"] != "assistant":
             earlier_first, _, earlier = spans.pop()
             done = max(first, earlier_first)
             spans.append((earlier_first, done, earlier))
-        if (first := max(first, done)) < last:
+        if first < done:
+            first = done
+        if first < last:
             spans.append((first, last, index))
             done = last
     return spans

@@ -198,7 +198,7 @@ class Frames:
 
     def _pieces(self, text: str) -> list[str]:
         """The text as control tokens, tags, line breaks, and the phrases and spaces between."""
-        pieces = []
+        pieces: list[str] = []
         for i, part in enumerate(self._template.controls.split(text)):
             pieces += [part] if i % 2 else re.split(rf"({_TAG.pattern}|\n| +$)", part)
         return [piece for piece in pieces if piece]

@@ -7,12 +7,13 @@ Nothing here decides what is trained on: the session has recorded that.
 import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
-from typing import cast
+from itertools import accumulate
 
 from promptwire.inputs import EMBEDDING_ID, DecoderOnlyInputs, ids_of
 from promptwire.preprocess._chat import Entry
 from promptwire.preprocess._chat.render import MODALITIES, Message
 from promptwire.preprocess._prepare import Pipeline
+from promptwire.preprocess._tokenize import Detokenizer
 from promptwire.preprocess._training.spans.anchors import Span
 
 _PROMPT_IDS = 4
@@ -82,32 +83,25 @@ def _as_text(ids: Sequence[int]) -> str:
 
 def _text_spans(pipeline: Pipeline, ids: list[int], messages: Mapping[int, Message]) -> list[Span]:
     """The spans of the texts of consecutive messages, in the ids that hold them."""
-
-    def decode(count: int) -> str:
-        return pipeline.tokenizer.decode(ids[:count], skip_special_tokens=False)
-
-    def length(count: int) -> int:
-        return len(decode(count))
-
-    text, counts = decode(len(ids)), range(len(ids) + 1)
+    detokenizer = Detokenizer(pipeline.tokenizer, [], skip_special_tokens=False)
+    pieces = ["" if token == EMBEDDING_ID else detokenizer.add(token) for token in ids]
+    text, offsets = "".join(pieces), [0, *accumulate(map(len, pieces))]
     spans, cursor = [], 0
     for index, message in messages.items():
         for piece in _texts_of(message):
             if found := _find(text, piece, cursor):
                 start, cursor = found
-                first = bisect_right(counts, start, key=length) - 1
-                # Ids that complete a character add nothing to the length.
-                last = bisect_left(counts, cursor, first, key=length)
-                while last < len(ids) and length(last + 1) <= cursor:
-                    last += 1
+                # Only the last id of a character has its text, so several ids may start together.
+                first = bisect_left(offsets, offsets[bisect_right(offsets, start) - 1])
+                last = bisect_left(offsets, cursor)
                 spans.append((first, last, index))
     return spans
 
 
 def _texts_of(message: Message) -> list[str]:
     content = message.get("content")
-    texts = [part.get("text") for part in content] if isinstance(content, list) else [content]
-    texts.insert(0, cast(Mapping[str, object], message).get("reasoning_content"))
+    texts: list[object] = [message.get("reasoning_content")]
+    texts += [part.get("text") for part in content] if isinstance(content, list) else [content]
     return [text.strip() for text in texts if isinstance(text, str) and text.strip()]
 
 

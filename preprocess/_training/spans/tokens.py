@@ -5,8 +5,9 @@ one id, which places most offsets. For the others, the text since a known place 
 """
 
 from bisect import bisect_right
+from contextlib import suppress
 from functools import partial
-from itertools import compress, count
+from itertools import accumulate
 
 from promptwire.inputs._system import common_prefix_length
 from promptwire.preprocess._chat.render import Chunk
@@ -23,32 +24,25 @@ class TokenLocator:
 
     def __init__(self, chunk: Chunk, text: str, ids: list[int]) -> None:
         self._chunk, self._text, self._ids = chunk, text, ids
-        template = chunk.template
-        controls = template.controls
-        found = list(controls.pattern.finditer(text))
-        spelt = [controls.ids[match[0]] for match in found]
-        # Only these are looked for: a character that the vocabulary lacks gives a control id too.
-        positions = list(compress(count(), map(set(spelt).__contains__, ids)))
-        if [ids[position] for position in positions] != spelt:
-            raise unproved(chunk.path, "the tokenizer does not read its control tokens as written")
-        self._starts = [*(match.start() for match in found), len(text)]
-        self._ends = [0, *(match.end() for match in found)]
+        controls = chunk.template.controls
+        pieces = controls.split(text)
+        spelt = list(map(controls.ids.__getitem__, pieces[1::2]))
+        positions = _control_positions(chunk, spelt, ids)
+        # The runs of plain text, with the control token after each at `_positions`.
+        offsets = [0, *accumulate(map(len, pieces))]
+        self._run_starts, self._run_stops = offsets[::2], offsets[1::2]
         self._positions = [*positions, len(ids)]
         self._latest = (0, 0)
         """The last offset that was found to be between two ids, and its position."""
         self._headers: dict[tuple[int | None, str], list[int]] = {}
 
-    def covering(self, start: int, stop: int) -> tuple[int, int]:
-        """The positions of the ids that hold any of the text from `start` to `stop`."""
-        return self._locate(start)[0], sum(self._locate(stop))
-
-    def _locate(self, offset: int) -> tuple[int, bool]:
+    def locate(self, offset: int) -> tuple[int, bool]:
         """How many ids end at or before the offset, and whether the next one spans it."""
-        run = bisect_right(self._ends, offset) - 1
-        limit = self._positions[run]
-        if offset >= self._starts[run]:
-            return limit, offset > self._starts[run]
-        after_control = self._ends[run], self._positions[run - 1] + 1 if run else 0
+        run = bisect_right(self._run_starts, offset) - 1
+        limit, run_stop = self._positions[run], self._run_stops[run]
+        if offset >= run_stop:
+            return limit, offset > run_stop
+        after_control = self._run_starts[run], self._positions[run - 1] + 1 if run else 0
         if offset == after_control[0]:
             return after_control[1], False
         # Starting from the latest place keeps the cost linear in a text without control tokens.
@@ -76,11 +70,11 @@ class TokenLocator:
         return ids
 
     def _align(self, expected: list[int], position: int, limit: int) -> tuple[int, bool] | None:
-        """Where the text of `expected` ends in the ids from `position`, as `_locate` tells it."""
-        actual = self._ids[position : min(position + len(expected), limit)]
-        if actual == expected:
-            return position + len(expected), False
-        same = common_prefix_length(actual, expected)
+        """Where the text of `expected` ends in the ids from `position`, as `locate` tells it."""
+        end = position + len(expected)
+        if end <= limit and self._ids[position:end] == expected:
+            return end, False
+        same = common_prefix_length(self._ids[position : min(end, limit)], expected)
         if len(expected) - same > _MAX_CHANGED_IDS:
             return None
         decode = partial(self._chunk.template.tokenizer.decode, skip_special_tokens=False)
@@ -93,3 +87,14 @@ class TokenLocator:
             if not rest.startswith(covered.rstrip("\ufffd")):
                 return stop - 1, True
         return limit, False
+
+
+def _control_positions(chunk: Chunk, spelt: list[int], ids: list[int]) -> list[int]:
+    """The position of each control id that the text spells."""
+    # The guard ensures that no other text gives a control id, except the one for unknown text.
+    is_guarded = not chunk.trusted and chunk.template.tokenizer.reference.unk_token_id not in spelt
+    if is_guarded or sum(map(set(spelt).__contains__, ids)) == len(spelt):
+        position = -1
+        with suppress(ValueError):
+            return [position := ids.index(token, position + 1) for token in spelt]
+    raise unproved(chunk.path, "the tokenizer does not read its control tokens as written")

@@ -4,6 +4,7 @@ import re
 import time
 
 import pytest
+import torch
 from transformers import AutoTokenizer
 
 from promptwire import ContextLengthError, InputError, InputPreprocessor, UnsupportedError
@@ -13,6 +14,7 @@ from support.models import SMOLLM, T5
 from support.tokenizer_families import reference
 
 CHAT = [user("Hi"), assistant("Hello there."), user("Bye"), assistant("See you.")]
+EMBEDDINGS = {"type": "prompt_embeds", "data": torch.zeros(2, 576)}
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ CONTENT }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -120,6 +122,7 @@ def test_truncation_drops_whole_turns_and_keeps_the_callers_indexes(pre):
         ({"messages": CHAT[:1]}, {}, "no assistant's reply to train on"),
         ({"messages": CHAT[:3]}, {"max_length": 36, "truncate": "left"}, "in the turns that fit"),
         ({"messages": CHAT, "add_generation_prompt": True}, {}, "no generation prompt"),
+        ({"messages": [user([EMBEDDINGS]), CHAT[1]]}, {}, r"content\[0\] holds embeddings"),
         ({"messages": CHAT}, {"train_on": "user"}, "train_on must be"),
         ({"messages": CHAT}, {"truncate": True}, "truncate is the side"),
     ],
@@ -225,6 +228,17 @@ def test_images_belong_to_their_message_and_are_never_trained_on(name):
     for (offset, length), index in zip(ranges, [0, 0, 2], strict=True):
         assert example.message_index[offset : offset + length] == [index] * length
         assert not any(everything.loss_mask[offset : offset + length])
+
+
+def test_a_turn_is_dropped_with_its_image():
+    pre = family("llava")
+    turns = [[user([{"type": "image", "image": image}]), assistant("Noise.")] for image in IMAGES]
+    expected = pre.training_example({"messages": turns[2]})
+    limit = {"max_length": len(expected.token_ids) + 10, "truncate": "left"}
+    example = pre.training_example({"messages": list(itertools.chain(*turns))}, **limit)
+    assert example.loss_mask == expected.loss_mask
+    assert set(example.message_index) == {-1, 4, 5}
+    assert_same_tensors(example.mm_kwargs, expected.mm_kwargs)
 
 
 def test_a_video_taken_as_images_belongs_to_its_message():
