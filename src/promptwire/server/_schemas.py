@@ -14,8 +14,13 @@ def read_schema(value: object, path: str) -> StructuredOutputs:
         structured = StructuredOutputs(json=schema)
     except InputError as error:
         raise InputError(str(error).replace("structured_outputs.json", path)) from None
-    # An engine's schema compiler might follow a reference to a file or a URL.
-    nodes: list[object] = [schema]
+    check_references(schema, path)
+    return structured
+
+
+def check_references(schema: object, path: str) -> None:
+    """Refuse a reference to a file or a URL, which an engine's schema compiler might follow."""
+    nodes = [schema]
     while nodes:
         node = nodes.pop()
         if isinstance(node, Mapping):
@@ -28,4 +33,3 @@ def read_schema(value: object, path: str) -> StructuredOutputs:
             nodes += node.values()
         elif isinstance(node, list | tuple):
             nodes += node
-    return structured
