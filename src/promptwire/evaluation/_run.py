@@ -15,7 +15,6 @@ from promptwire.batch import (
     BatchSummary,
     BridgeWorker,
     run_on_new_loop,
-    try_lock,
 )
 from promptwire.engine_bridge import AsyncBridge, Engine
 from promptwire.evaluation._bridge import create_bridge, locate_model
