@@ -68,14 +68,11 @@ class Client:
 
         Returns the JSON reply, or an empty object if the route answers with something else.
         """
-        async with (
-            self._time_limit(path, self._options.timeout, "timeout"),
-            self._response(path, body or {}, self._options.admin_key) as response,
-        ):
-            data = await _read(response, _MAX_ERROR_BYTES) or b""
-        with suppress(MalformedReplyError):
-            return self._checked(parse_object(data), path)
-        return {}
+        return await self._as_admin(path, body or {})
+
+    async def ask(self, path: str) -> Json:
+        """A `command` that is a GET."""
+        return await self._as_admin(path, None)
 
     async def call(self, path: str, body: Json | bytes | None, logprobs: int = 0) -> Json:
         """Send a GET, or a POST if there is a body, and return the JSON reply.
@@ -122,6 +119,16 @@ class Client:
         line = " ".join(text.split())
         shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line[:_MAX_QUOTED_CHARS])
         return shown + ("..." if len(line) > _MAX_QUOTED_CHARS else "")
+
+    async def _as_admin(self, path: str, body: Json | None) -> Json:
+        async with (
+            self._time_limit(path, self._options.timeout, "timeout"),
+            self._response(path, body, self._options.admin_key) as response,
+        ):
+            data = await _read(response, MAX_REPLY_BYTES) or b""
+        with suppress(MalformedReplyError):
+            return self._checked(parse_object(data), path)
+        return {}
 
     @asynccontextmanager
     async def _time_limit(self, path: str, seconds: float, option: str) -> AsyncIterator[None]:

@@ -1,6 +1,7 @@
 """Checks that a server runs our model. Under another vocabulary, our ids would be other text."""
 
 import re
+from collections.abc import Collection
 
 from promptwire.engine_bridge._engines.http.client import Client
 from promptwire.engine_bridge._engines.http.local_model import LocalModel
@@ -39,11 +40,21 @@ def short_name(name: str) -> str:
     return _FORMAT_TAGS.sub("", last[-255:].lower())
 
 
-def check_tokenizer(client: Client, model: LocalModel, ids: list[object], text: str) -> None:
-    """Compare the server's `ids` for `SAMPLE_TEXT`, and its `text` for the sample tokens."""
+def check_tokenizer(
+    client: Client,
+    model: LocalModel,
+    ids: list[object],
+    text: str,
+    sample: Collection[int] | None = None,
+) -> None:
+    """Compare the server's `ids` for `SAMPLE_TEXT`, and its `text` for the sample tokens.
+
+    `sample` is given if the server was asked for only some of them.
+    """
+    ours = "".join(model.sample_tokens[token] for token in sample or model.sample_tokens)
     if ids != model.sample_text_ids:
         difference = "it gives a plain sentence other ids"
-    elif "".join(text.split()) != "".join("".join(model.sample_tokens.values()).split()):
+    elif "".join(text.split()) != "".join(ours.split()):
         difference = "it reads some ids as other text"
     else:
         return

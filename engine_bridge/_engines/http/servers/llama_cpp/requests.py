@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from promptwire.engine_bridge._engines.http.replies import Json
 from promptwire.engine_bridge._engines.shared import banned_next
 from promptwire.engine_bridge._protocol import EngineRequest
-from promptwire.inputs import SamplingParams
+from promptwire.inputs import InputError, SamplingParams
 from promptwire.inputs._values import check_int
 
 _INT32_MAX = 2**31 - 1
@@ -42,7 +42,9 @@ FIXED_FIELDS: Json = {
 }
 
 
-def sampling_fields(params: SamplingParams, banned: set[int], max_model_len: int | None) -> Json:
+def sampling_fields(
+    params: SamplingParams, banned: Iterable[int], max_model_len: int | None
+) -> Json:
     window = params.extra_args.get("repeat_last_n")
     window = -1 if window is None else check_int(window, "extra_args['repeat_last_n']", -1)
     context = max_model_len or _INT32_MAX
@@ -62,6 +64,18 @@ def banned_ids(request: EngineRequest, reply: Sequence[int]) -> set[int]:
     """The ids that `bad_words` and `min_tokens` forbid as the next token of `reply`."""
     early_stops = request.params.stop_token_ids if len(reply) < request.params.min_tokens else ()
     return {*banned_next(request.bad_words_ids, reply), *early_stops}
+
+
+def excluded_ids(request: EngineRequest, our_size: int, their_size: int) -> list[int]:
+    """The ids that no token of the reply may be. The server has no list of allowed ids."""
+    if request.params.allowed_token_ids is None:
+        return list(range(our_size, their_size))
+    allowed = {token for token in request.params.allowed_token_ids if token < their_size}
+    if allowed <= {word[-1] for word in request.bad_words_ids} | banned_ids(request, []):
+        raise InputError(
+            f"no id of allowed_token_ids is left: the server's ids run from 0 to {their_size - 1}"
+        )
+    return [token for token in range(their_size) if token not in allowed]
 
 
 def seed_at(seed: int, position: int) -> int:

@@ -9,13 +9,13 @@ from typing import ClassVar, NamedTuple, Self
 from promptwire.engine_bridge._engines.http import replies as read
 from promptwire.engine_bridge._engines.http.client import Client
 from promptwire.engine_bridge._engines.http.errors import MalformedReplyError, RetryableError
-from promptwire.engine_bridge._engines.http.local_model import SAMPLE_TEXT, LocalModel
+from promptwire.engine_bridge._engines.http.local_model import LocalModel
 from promptwire.engine_bridge._engines.http.options import ServerOptions
 from promptwire.engine_bridge._engines.http.replies import Json
-from promptwire.engine_bridge._engines.http.servers.identity import check_tokenizer
 from promptwire.engine_bridge._engines.http.servers.llama_cpp import requests
+from promptwire.engine_bridge._engines.http.servers.llama_cpp.probe import probe
 from promptwire.engine_bridge._protocol import Capabilities, EngineOutput, EngineRequest
-from promptwire.inputs import EngineError, decoder_side, ids_of
+from promptwire.inputs import decoder_side, ids_of
 
 _ROUTE = "/completion"
 # A subrequest may have to be repeated while the caller waits, so it is kept short.
@@ -35,12 +35,14 @@ LLAMA_CPP_SERVER = Capabilities(
             "repetition_penalty",
             "logit_bias",
             "bad_words",
+            "allowed_token_ids",
             "logprobs",
         }
     ),
     extra_args=frozenset({"repeat_last_n"}),
     refusals={
         "cache_salt": "every client shares its cache",
+        "logprobs_mode": "it reports none for an id that ends inside a UTF-8 character",
         "presence_penalty": "it would count the prompt as well as the reply",
         "frequency_penalty": "it would count the prompt as well as the reply",
         "structured_outputs": "it takes no regex, and skips parts of a schema without a word",
@@ -69,39 +71,28 @@ class LlamaCppServer:
     model: LocalModel
     capabilities: Capabilities
     concurrency: int
+    vocab_size: int
+    """The GGUF file's. Ids that the model lacks are banned, and left out of top logprobs."""
 
     @classmethod
     async def connect(
         cls, client: Client, card: Json, model: LocalModel, options: ServerOptions
     ) -> Self:
-        name, meta = card["id"], read.required(card, "meta", dict)
-        for key, noun, ours in (
-            ("n_vocab", "vocabulary size", model.vocab_size),
-            ("n_embd", "hidden size", model.hidden_size),
-        ):
-            if (theirs := read.count(meta, key)) != ours:
-                raise EngineError(
-                    f"the model at {client.url} has a {noun} of {theirs}, "
-                    f"but {model.name!r} has {ours}"
-                )
-        props = await client.query("/props")
-        encoded = await client.query("/tokenize", {"content": SAMPLE_TEXT, "add_special": False})
-        decoded = await client.query("/detokenize", {"tokens": list(model.sample_tokens)})
-        ids, text = read.required(encoded, "tokens", list), read.required(decoded, "content", str)
-        check_tokenizer(client, model, ids, text)
-        context = read.count(read.required(props, "default_generation_settings", dict), "n_ctx", 1)
-        capabilities = dataclasses.replace(LLAMA_CPP_SERVER, max_model_len=context)
-        return cls(client, name, model, capabilities, read.count(props, "total_slots", 1))
+        settings = await probe(client, card, model)
+        capabilities = dataclasses.replace(LLAMA_CPP_SERVER, max_model_len=settings.context)
+        return cls(client, card["id"], model, capabilities, settings.slots, settings.vocab_size)
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[EngineOutput, None]:
         params = request.params
         prompt = ids_of(decoder_side(request.inputs))
         seed = random.getrandbits(63) if params.seed is None else params.seed
+        excluded = requests.excluded_ids(request, self.model.vocab_size, self.vocab_size)
         reply: list[int] = []
         while True:
             banned = requests.banned_ids(request, reply)
             end = params.min_tokens if len(reply) < params.min_tokens else request.max_tokens
-            body = requests.sampling_fields(params, banned, self.capabilities.max_model_len) | {
+            context = self.capabilities.max_model_len
+            body = requests.sampling_fields(params, [*banned, *excluded], context) | {
                 "model": self.name,
                 "prompt": prompt + reply,
                 "n_predict": min(end - len(reply), _MAX_SUBREQUEST_TOKENS),
@@ -180,10 +171,10 @@ class LlamaCppServer:
         )
         if (k := request.params.logprobs) is None:
             return output
-        known = step.logprobs
-        if known is None or step.token not in known:
+        known, k = step.logprobs, min(k, self.vocab_size)
+        if known is None or step.token not in known or len(known) < k:
             known = await self._look_up_logprobs(prompt + reply, step.token, k)
-        top = [read.likeliest(known, min(k, self.model.vocab_size))] if k else None
+        top = [read.likeliest(known, k)] if k else None
         return dataclasses.replace(output, logprobs=[known[step.token]], top_logprobs=top)
 
     async def _look_up_logprobs(self, context: list[int], token: int, k: int) -> dict[int, float]:
@@ -198,9 +189,9 @@ class LlamaCppServer:
             "temperature": 0,
             "logit_bias": [[self.model.sample_text_ids[1], 1e4]],
         }
-        for width in (max(k, 32), max(k, 2048), self.model.vocab_size):
+        for width in (max(k, 32), max(k, 2048), self.vocab_size):
             known = self._logprobs(await self.client.call(_ROUTE, body | {"n_probs": width}, width))
-            if known is not None and token in known:
+            if known is not None and token in known and len(known) >= k:
                 return known
         raise MalformedReplyError("it has no logprob for a sampled token")
 
@@ -208,4 +199,5 @@ class LlamaCppServer:
         if not (entries := read.optional(reply, "completion_probabilities", list)):
             return None
         both = [*read.required(entries[0], "top_logprobs", list), entries[0]]
-        return read.logprobs_by_id(both, "id", self.model.vocab_size)
+        known = read.logprobs_by_id(both, "id", self.vocab_size)
+        return {token: value for token, value in known.items() if token < self.model.vocab_size}

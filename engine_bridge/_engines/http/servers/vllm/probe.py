@@ -5,27 +5,30 @@ import re
 
 from promptwire.engine_bridge._engines.http import replies as read
 from promptwire.engine_bridge._engines.http.client import Client
-from promptwire.engine_bridge._engines.http.errors import MissingRouteError
+from promptwire.engine_bridge._engines.http.errors import MissingRouteError, RetryableError
 from promptwire.engine_bridge._engines.http.local_model import SAMPLE_TEXT, LocalModel
 from promptwire.engine_bridge._engines.http.replies import Json
 from promptwire.engine_bridge._engines.http.servers.identity import check_tokenizer
-from promptwire.engine_bridge._engines.http.servers.vllm.replies import (
-    cached_tokens,
-    first_choice,
-    output_of,
-)
+from promptwire.engine_bridge._engines.http.servers.vllm.logprobs_mode import ServerMode, find_mode
+from promptwire.engine_bridge._engines.http.servers.vllm.replies import cached_tokens
 from promptwire.engine_bridge._engines.http.servers.vllm.requests import COMPLETIONS, GENERATE
-from promptwire.engine_bridge._protocol import Capabilities, Feature
-from promptwire.inputs import InputError
+from promptwire.engine_bridge._protocol import DEFAULT_PARAMETERS, Capabilities, Feature
+from promptwire.inputs import EngineError, InputError
+
+_DEV_FEATURES: tuple[Feature, ...] = ("update_weights", "sleep", "reset_cache")
 
 VLLM_SERVER = Capabilities(
     name="vLLM server",
-    features=frozenset({"embeds", "mixed_embeds", "embed", "image", "cache_salt", "cached_tokens"}),
+    features=frozenset(
+        {"embeds", "mixed_embeds", "embed", "image", "cache_salt", "cached_tokens", *_DEV_FEATURES}
+    ),
+    parameters=DEFAULT_PARAMETERS | {"allowed_token_ids"},
     processes_media=True,
     refusals={
         "embeds": "start it with --enable-prompt-embeds",
         "image": "start it with --enable-scale-out",
-        "logprobs": "they would not be raw; start it with --logprobs-mode raw_logprobs",
+        "logprobs_mode": "start it with --logprobs-mode processed_logprobs",
+        **dict.fromkeys(_DEV_FEATURES, "start it with VLLM_SERVER_DEV_MODE=1"),
     },
 )
 """The most that a vLLM server can do."""
@@ -41,35 +44,73 @@ async def probe(client: Client, card: Json, model: LocalModel) -> Capabilities:
     ids, text = read.required(encoded, "tokens", list), read.required(decoded, "prompt", str)
     check_tokenizer(client, model, ids, text)
 
-    trial = named | {"prompt": model.sample_text_ids[:2], "max_tokens": 1}
-    raw_logprobs, reports_cache = await _trial_token(client, trial, model)
+    has_dev_routes = await _check_not_paused(client)
+    trial = named | {"prompt": model.sample_text_ids[:2], "max_tokens": 1, "logprobs": 0}
     too_many = await _error_for(client, COMPLETIONS, trial | {"logprobs": model.vocab_size + 1})
     limit = re.search(r"max allowed: (\d{1,9})", too_many)
-    not_a_tensor = await _error_for(client, COMPLETIONS, named | {"prompt_embeds": "AAAA"})
-    takes_embeds = "enable-prompt-embeds" not in not_a_tensor
+    max_logprobs = int(limit[1]) if limit else None
+    takes_embeds = await _takes_embeds(client, named, model)
     enabled: dict[Feature, bool] = {
-        "cached_tokens": reports_cache,
+        "cached_tokens": cached_tokens(await client.call(COMPLETIONS, trial)) is not None,
         "embeds": takes_embeds,
         "mixed_embeds": takes_embeds,
+        "embed": not model.has_per_layer_embeddings,
         "image": model.takes_images and await _has_route(client, GENERATE),
+        **dict.fromkeys(_DEV_FEATURES, has_dev_routes),
     }
     return dataclasses.replace(
-        VLLM_SERVER,
+        _in_mode(await find_mode(client, trial, model, max_logprobs)),
         features=frozenset(name for name in VLLM_SERVER.features if enabled.get(name, True)),
-        parameters=VLLM_SERVER.parameters - (set() if raw_logprobs else {"logprobs"}),
         max_model_len=read.count(card, "max_model_len", 1),
-        max_logprobs=int(limit[1]) if limit else None,
+        max_logprobs=max_logprobs,
     )
 
 
-async def _trial_token(client: Client, trial: Json, model: LocalModel) -> tuple[bool, bool]:
-    """Generate one token. Returns whether logprobs are raw, and whether cache hits are shown."""
-    # A forced token keeps its low logprob, unless --logprobs-mode is a processed one.
-    forced = {"logit_bias": {model.sample_text_ids[0]: 100}, "temperature": 0}
-    asked = {"logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids": True}
-    reply = await client.call(COMPLETIONS, trial | forced | asked)
-    logprobs = output_of(first_choice(reply), 0, model.vocab_size).logprobs
-    return bool(logprobs and logprobs[0] < -1e-3), cached_tokens(reply) is not None
+def _in_mode(mode: ServerMode) -> Capabilities:
+    if mode == "raw_logprobs":
+        return VLLM_SERVER
+    if mode == "processed_logprobs":
+        return dataclasses.replace(VLLM_SERVER, logprobs_mode="processed")
+    refused = {"logprobs", "prompt_logprobs"}
+    reason = (
+        f"it gives logits (--logprobs-mode {mode}); "
+        "start it with raw_logprobs or processed_logprobs"
+    )
+    return dataclasses.replace(
+        VLLM_SERVER,
+        parameters=VLLM_SERVER.parameters - refused,
+        refusals={**VLLM_SERVER.refusals, **dict.fromkeys([*refused, "logprobs_mode"], reason)},
+    )
+
+
+async def _check_not_paused(client: Client) -> bool:
+    """Refuse a server that would hold the trial requests. Returns whether it is in dev mode."""
+    try:
+        reply = await client.ask("/is_paused")
+    except MissingRouteError:
+        return False
+    except RetryableError:
+        raise
+    except (EngineError, InputError):  # A proxy may well forbid these routes.
+        return False
+    if reply.get("is_paused"):
+        raise RetryableError(
+            f"{client.url} is asleep, or paused for new weights; if its bridge is gone, "
+            "POST /wake_up after a sleep, and restart the server after a failed update"
+        )
+    return "is_paused" in reply
+
+
+async def _takes_embeds(client: Client, named: Json, model: LocalModel) -> bool:
+    not_a_tensor = await _error_for(client, COMPLETIONS, named | {"prompt_embeds": "AAAA"})
+    if "enable-prompt-embeds" in not_a_tensor:
+        return False
+    if model.has_per_layer_embeddings:
+        raise EngineError(
+            f"{model.name!r} looks each id up in every layer, which {client.url} skips because "
+            "it has --enable-prompt-embeds; start it without that flag"
+        )
+    return True
 
 
 async def _error_for(client: Client, route: str, body: Json) -> str:

@@ -1,5 +1,6 @@
 """Reads the replies of vLLM's server. Its two routes return logprobs in different shapes."""
 
+import math
 from collections.abc import Sequence
 
 from promptwire.engine_bridge._engines.http import replies as read
@@ -8,6 +9,8 @@ from promptwire.engine_bridge._engines.http.replies import Json
 from promptwire.engine_bridge._protocol import EngineOutput, FinishReason
 
 _FINISH_REASONS: dict[str | None, FinishReason] = {"stop": "stop", "length": "length"}
+_MINUS_INFINITY = -9999.0
+"""What the server writes for an id that cannot be sampled."""
 
 
 def first_choice(reply: Json) -> object:
@@ -27,7 +30,7 @@ def output_of(choice: object, k: int | None, vocab_size: int) -> EngineOutput:
     finish = _FINISH_REASONS.get(read.optional(choice, "finish_reason", str))
     if k is None:
         return EngineOutput(token_ids=ids, finish_reason=finish)
-    rows = _rows(read.required(choice, "logprobs", dict), vocab_size) if ids else []
+    rows = logprob_rows(read.required(choice, "logprobs", dict), vocab_size) if ids else []
     return EngineOutput(
         token_ids=ids,
         logprobs=_chosen(rows, ids),
@@ -57,18 +60,23 @@ def cached_tokens(reply: Json) -> int | None:
     return None if details.get("cached_tokens") is None else read.count(details, "cached_tokens")
 
 
-def _rows(logprobs: Json, vocab_size: int) -> list[dict[int, float]]:
+def logprob_rows(logprobs: Json, vocab_size: int) -> list[dict[int, float]]:
     """For each position, the logprobs of the sampled id and of the likeliest ones."""
     if "content" in logprobs:
-        return [
+        rows = [
             read.logprobs_by_id(
                 [entry, *(read.optional(entry, "top_logprobs", list) or ())], "token_id", vocab_size
             )
             for entry in read.required(logprobs, "content", list)
         ]
+    else:
+        rows = [
+            {read.token_id(key, vocab_size): read.logprob(value) for key, value in row.items()}
+            for row in map(read.logprob_object, read.required(logprobs, "top_logprobs", list))
+        ]
     return [
-        {read.token_id(key, vocab_size): read.logprob(value) for key, value in row.items()}
-        for row in map(read.logprob_object, read.required(logprobs, "top_logprobs", list))
+        {token: -math.inf if value == _MINUS_INFINITY else value for token, value in row.items()}
+        for row in rows
     ]
 
 

@@ -105,6 +105,8 @@ def _sampling(request: EngineRequest, model: LocalModel) -> Json:
         "bad_words": bad_words,
         "logprobs": params.logprobs,
     }
+    if params.allowed_token_ids is not None:
+        fields["allowed_token_ids"] = params.allowed_token_ids
     if params.structured_outputs is not None:
         given = vars(params.structured_outputs).items()
         fields["structured_outputs"] = {name: value for name, value in given if value is not None}

@@ -8,31 +8,38 @@ from typing import ClassVar, Self
 
 from promptwire.engine_bridge._engines.http import replies as read
 from promptwire.engine_bridge._engines.http.client import Client
-from promptwire.engine_bridge._engines.http.errors import MalformedReplyError, RetryableError
+from promptwire.engine_bridge._engines.http.errors import (
+    MalformedReplyError,
+    MissingRouteError,
+    RetryableError,
+)
 from promptwire.engine_bridge._engines.http.local_model import LocalModel
 from promptwire.engine_bridge._engines.http.options import ServerOptions
 from promptwire.engine_bridge._engines.http.replies import Json
 from promptwire.engine_bridge._engines.http.servers.vllm import replies
+from promptwire.engine_bridge._engines.http.servers.vllm.dev_routes import DevRoutes
 from promptwire.engine_bridge._engines.http.servers.vllm.probe import probe
 from promptwire.engine_bridge._engines.http.servers.vllm.requests import (
     check_request,
     encode_request,
 )
+from promptwire.engine_bridge._engines.shared.grammar import grammar_error
 from promptwire.engine_bridge._protocol import Capabilities, EngineOutput, EngineRequest
 from promptwire.inputs import EngineError, InputError, decoder_side, ids_of
 
 _MANY_IDS = 20_000
 """From this prompt length, encoding the request would hold up the event loop."""
+_FAILED_REQUEST = "error 500: Internal server error"
+"""How the server reports a request that its scheduler ended, as it does when a grammar fails."""
 
 
 @dataclasses.dataclass
-class VllmServer:
+class VllmServer(DevRoutes):
     """A running vLLM server. `name` is what it calls the base model."""
 
     label: ClassVar[str] = "vLLM"
     owned_by: ClassVar[str] = "vllm"
 
-    client: Client
     name: str
     model: LocalModel
     options: ServerOptions
@@ -53,7 +60,26 @@ class VllmServer:
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[EngineOutput, None]:
         check_request(request, self.capabilities, self.options)
-        name = await self._model_name(request.params.lora_adapter)
+        adapter, grammar = request.params.lora_adapter, request.params.structured_outputs
+        try:
+            async with aclosing(
+                self._generate(request, await self._model_name(adapter))
+            ) as outputs:
+                async for output in outputs:
+                    yield output
+        except MissingRouteError:
+            self.adapters = frozenset()
+            await self._model_name(adapter)  # Raises if the adapter has been unloaded.
+            raise
+        except RetryableError as error:
+            if grammar is not None and str(error).endswith(_FAILED_REQUEST):
+                problem = "the server could not compile or follow it; simplify it"
+                raise grammar_error(grammar, problem) from None
+            raise
+
+    async def _generate(
+        self, request: EngineRequest, name: str
+    ) -> AsyncGenerator[EngineOutput, None]:
         first: EngineOutput | None = None
         if request.params.prompt_logprobs is not None:
             # The server does not stream prompt logprobs, so they take a request of their own.

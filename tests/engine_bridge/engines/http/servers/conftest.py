@@ -10,8 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from support.models import SMOLLM
-
 START_SECONDS = 400
 
 
@@ -75,14 +73,14 @@ def stop(process):
         worker.kill()
 
 
-@pytest.fixture(scope="session")
-def raw_logprobs():
-    """SmolLM2's logprobs after each of some ids, from one forward pass of transformers."""
+@pytest.fixture(scope="module")
+def raw_logprobs(bridge):
+    """The model's logprobs after each of some ids, from one forward pass of transformers."""
     import torch
 
     from promptwire.testing.conformance._reference import load_reference
 
-    model = load_reference(SMOLLM, "AutoModelForCausalLM").model
+    model = load_reference(bridge.preprocessor.model.name, "AutoModelForCausalLM").model
 
     def compute(ids):
         with torch.no_grad():

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from promptwire import Bridge, EngineError, SamplingParams
+from promptwire import Bridge, EngineError, SamplingParams, UnsupportedError
 from promptwire.testing.conformance import EngineConformance
 from support.batches import assert_runs_a_file
 from support.models import GPT2
@@ -77,6 +77,33 @@ def test_an_unlikely_id_inside_a_character_gets_its_raw_logprob(bridge, pre, raw
     assert result.logprobs == pytest.approx(expected, abs=1e-2)
 
 
+def test_processed_logprobs_are_refused_since_the_server_omits_some(server, pre):
+    import httpx
+
+    body = {"prompt": pre.token_ids(EMOJI), "n_predict": 3, "temperature": 0, "mirostat": 0}
+    body |= {
+        "n_probs": 1,
+        "post_sampling_probs": True,
+        "return_tokens": True,
+        "samplers": ["top_k"],
+    }
+    headers = {"Authorization": f"Bearer {KEY}"}
+    reply = httpx.post(f"{server.url}/completion", json=body, headers=headers, timeout=60).json()
+    assert len(reply["completion_probabilities"]) < len(reply["tokens"]) == 3
+    with pytest.raises(UnsupportedError, match="processed logprobs.*UTF-8"):
+        Bridge(pre, engine=server.url, engine_options={"api_key": KEY}, logprobs_mode="processed")
+
+
+def test_only_allowed_ids_are_sampled_and_one_id_can_be_scored(bridge, pre, raw_logprobs):
+    prompt, allowed = "The capital of France is", pre.token_ids(" Rome Berlin Madrid")
+    result = bridge.complete(prompt, GREEDY.replace(max_tokens=3, allowed_token_ids=allowed))
+    rows = rows_for(result, raw_logprobs)
+    assert result.token_ids == [allowed[i] for i in rows[:, allowed].argmax(-1)]
+    paris, rome = bridge.loglikelihood(prompt, [" Paris", " Rome"])
+    assert (paris.is_greedy, rome.is_greedy) == (True, False)
+    assert rome.logprob == pytest.approx(rows[0, allowed[0]].item(), abs=1e-3)
+
+
 def test_ids_inside_a_character_are_sampled_as_often_as_the_model_says(bridge, pre, raw_logprobs):
     best = raw_logprobs(pre.token_ids(EMOJI))[-1].topk(2)
     share = best.values.softmax(-1)[0].item()
@@ -133,18 +160,23 @@ def test_another_model_is_refused_at_connection(server):
         Bridge(GPT2, engine=server.url, engine_options=options).start()
 
 
-def test_a_session_moves_with_the_same_ids_when_its_server_is_killed(
+def test_a_session_on_a_router_moves_with_the_same_ids_when_the_router_is_killed(
     bridge, server, run_llama_cpp, pre, raw_logprobs
 ):
-    with run_llama_cpp("--ctx-size", "256", "--parallel", "1") as doomed:
+    import psutil
+
+    with run_llama_cpp("--ctx-size", "256", "--parallel", "1", router=True) as doomed:
         urls = [doomed.url, server.url]
         with Bridge(pre, engine=urls, engine_options={"api_key": KEY}) as both:
             session = both.session()
             first = session.complete("The capital of Peru is", GREEDY)
             assert "launch_slot" in doomed.log.read_text()
+            for child in psutil.Process(doomed.process.pid).children():
+                child.kill()
             doomed.process.kill()
             doomed.process.wait()
             second = session.complete(" And of Chile?", GREEDY)
     earlier = first.prompt_token_ids + first.token_ids
+    assert first.token_ids == rows_for(first, raw_logprobs).argmax(-1).tolist()
     assert second.prompt_token_ids[: len(earlier)] == earlier
     assert second.token_ids == rows_for(second, raw_logprobs).argmax(-1).tolist()

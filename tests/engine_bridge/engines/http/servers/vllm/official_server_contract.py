@@ -3,19 +3,31 @@
 That build cannot serve without a GPU. test_vllm_official.py runs this file.
 """
 
+import inspect
 import json
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
+import httpx
 import pytest
 import vllm
+from fastapi import FastAPI
+from vllm.config import DeviceConfig, ModelConfig
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
 from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest
 from vllm.entrypoints.scale_out.token_in_token_out.serving import ServingTokens
+from vllm.entrypoints.serve import register_vllm_dev_api_routers
 from vllm.logprobs import Logprob
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.worker.gpu_worker import Worker
 
 from promptwire import InputPreprocessor, SamplingParams
+from promptwire.engine_bridge._engines.http.client import Client
 from promptwire.engine_bridge._engines.http.local_model import LocalModel
+from promptwire.engine_bridge._engines.http.options import ServerOptions
+from promptwire.engine_bridge._engines.http.servers.vllm.dev_routes import DevRoutes
 from promptwire.engine_bridge._engines.http.servers.vllm.replies import output_of
 from promptwire.engine_bridge._engines.http.servers.vllm.requests import encode_request
 from promptwire.engine_bridge._protocol import EngineRequest
@@ -38,6 +50,7 @@ FIELDS = {
     "logit_bias": {11: 2.5},
     "bad_words": ["no"],
     "logprobs": 0,
+    "allowed_token_ids": [7, 8, 9],
 }
 SALT = "me@example.org/" * 20
 
@@ -84,6 +97,45 @@ def test_generate_knows_and_carries_every_field(body_for, stream):
     request = GenerateRequest.model_validate(body)
     assert len(request.content_parts) == 1
     assert_carried(request, request.sampling_params, stream)
+
+
+async def test_the_dev_routes_make_the_calls_that_we_mean():
+    app = FastAPI()
+    register_vllm_dev_api_routers(app)
+    llm = app.state.engine_client = mock.create_autospec(AsyncLLM, instance=True)
+    llm.get_weight_version.return_value = "default"
+    llm.collective_rpc.return_value = [None]
+    client = Client("http://127.0.0.1", ServerOptions(), httpx.create_ssl_context())
+    client._http = httpx.AsyncClient(
+        transport=httpx.ASGITransport(app), headers={"Content-Type": "application/json"}
+    )
+    routes = DevRoutes(client)
+    assert await routes.weights_label() is None
+    await routes.pause()
+    await routes.load_weights(Path("/weights"), "one")
+    await routes.resume()
+    await routes.reset_cache()
+    config = {"device_config": {"device_type": "cuda"}, "model_config": {"enable_sleep_mode": True}}
+    with mock.patch.object(client, "ask", return_value={"vllm_config": config}):
+        await routes.sleep()
+    await routes.wake()
+
+    arguments = {"weights_path": "/weights"}
+    inspect.signature(Worker.reload_weights).bind(None, **arguments)
+    assert "enable_sleep_mode" in ModelConfig.__dataclass_fields__
+    assert "device_type" in DeviceConfig.__dataclass_fields__
+    assert llm.method_calls[1:] == [
+        mock.call.pause_generation(mode="keep", clear_cache=True),
+        mock.call.update_weight_version("loading one"),
+        mock.call.collective_rpc(method="reload_weights", timeout=None, args=(), kwargs=arguments),
+        mock.call.update_weight_version("one"),
+        mock.call.resume_generation(),
+        mock.call.reset_prefix_cache(True, False),
+        mock.call.reset_mm_cache(),
+        mock.call.reset_encoder_cache(),
+        mock.call.sleep(1, "keep", True),
+        mock.call.wake_up(None),
+    ]
 
 
 def test_the_logprobs_of_both_routes_are_read():

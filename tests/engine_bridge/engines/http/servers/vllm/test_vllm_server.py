@@ -1,4 +1,4 @@
-"""The real vLLM server with a text model, and transformers as the reference."""
+"""The real vLLM server with a tiny text model, and transformers as the reference."""
 
 import re
 import time
@@ -8,8 +8,7 @@ import pytest
 from promptwire import Bridge, EngineError, InputError, SamplingParams, UnsupportedError
 from promptwire.engine_bridge._engines.http.servers.vllm.probe import VLLM_SERVER
 from promptwire.testing.conformance import EngineConformance, save_lora_adapter
-from support.batches import assert_runs_a_file
-from support.models import GPT2, SMOLLM
+from support.models import GPT2
 
 pytestmark = pytest.mark.engines
 
@@ -19,10 +18,10 @@ PROMPT = "The capital of France is"
 
 
 @pytest.fixture(scope="module")
-def server(run_vllm, tmp_path_factory):
-    adapter = save_lora_adapter(SMOLLM, tmp_path_factory.mktemp("adapter"))
+def server(run_vllm, tiny_model, tmp_path_factory):
+    adapter = save_lora_adapter(tiny_model, tmp_path_factory.mktemp("adapter"))
     with run_vllm(
-        SMOLLM,
+        tiny_model,
         *("--max-model-len", "1024", "--served-model-name", "an-alias", "--api-key", KEY),
         *("--enable-prompt-embeds", "--enable-prompt-tokens-details", "--max-logprobs", "24"),
         *("--enable-lora", "--lora-modules", f"tuned={adapter}", "--max-num-seqs", "16"),
@@ -35,8 +34,8 @@ def server(run_vllm, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def bridge(server, pre):
-    with Bridge(pre, engine=server.url, engine_options={"api_key": KEY}) as bridge:
+def bridge(server, tiny_model):
+    with Bridge(tiny_model, engine=server.url, engine_options={"api_key": KEY}) as bridge:
         yield bridge
 
 
@@ -53,9 +52,42 @@ class TestConformance(EngineConformance):
 
 
 def test_the_servers_flags_are_found_at_connection(bridge):
-    assert bridge.capabilities.features == VLLM_SERVER.features - {"image"}
+    assert bridge.capabilities.features == VLLM_SERVER.features - {
+        "image",
+        "update_weights",
+        "sleep",
+        "reset_cache",
+    }
     assert bridge.capabilities.parameters == VLLM_SERVER.parameters
     assert (bridge.capabilities.max_model_len, bridge.capabilities.max_logprobs) == (1024, 24)
+
+
+def test_what_needs_another_flag_is_refused_by_its_name(bridge, server, tiny_model):
+    for call in (lambda: bridge.update_weights(tiny_model), bridge.sleep, bridge.reset_cache):
+        with pytest.raises(UnsupportedError, match="VLLM_SERVER_DEV_MODE=1"):
+            call()
+    options = {"engine_options": {"api_key": KEY}, "logprobs_mode": "processed"}
+    with pytest.raises(UnsupportedError, match="--logprobs-mode processed_logprobs"):
+        Bridge(bridge.preprocessor, engine=server.url, **options)
+
+
+def test_only_allowed_ids_are_sampled_and_their_logprobs_stay_raw(bridge, raw_logprobs):
+    result = bridge.complete(PROMPT, GREEDY.replace(allowed_token_ids=[70, 80, 90], logprobs=0))
+    rows = raw_logprobs(result.prompt_token_ids + result.token_ids)[-7:-1, [70, 80, 90]]
+    assert result.token_ids == [70 + 10 * i for i in rows.argmax(-1).tolist()]
+    assert result.logprobs == pytest.approx(rows.max(-1).values.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("length", [5, 1021], ids=["short", "fills the context"])
+def test_loglikelihoods_are_those_of_a_forward_pass(bridge, raw_logprobs, length):
+    context = list(range(1000, 1000 + length))
+    best = bridge.complete(context, GREEDY.replace(max_tokens=3, ignore_eos=True)).token_ids
+    choices = [best, best[:1], [7], [best[0], 7], [7, 8, 9]]
+    scores = bridge.loglikelihood(context, choices)
+    assert [score.is_greedy for score in scores] == [True, True, False, False, False]
+    for ids, score in zip(choices, scores, strict=True):
+        rows = raw_logprobs(context + ids)[length - 1 : -1]
+        assert score.logprob == pytest.approx(rows[range(len(ids)), ids].sum().item(), abs=3e-3)
 
 
 def test_a_salt_of_any_form_has_a_cache_of_its_own(bridge):
@@ -95,7 +127,7 @@ def test_a_bad_word_is_banned_also_in_the_spelling_that_the_server_would_miss(br
     params = GREEDY.replace(max_tokens=1, logit_bias={spaced: 50})
     assert (bridge.complete(PROMPT, params)).token_ids == [spaced]
     banned = bridge.complete(PROMPT, params.replace(bad_words=["Lisbon"]))
-    assert banned.text == " Paris"
+    assert banned.token_ids == bridge.complete(PROMPT, GREEDY).token_ids[:1] != [spaced]
 
 
 def test_a_request_that_the_server_refuses_leaves_it_running(bridge):
@@ -105,11 +137,7 @@ def test_a_request_that_the_server_refuses_leaves_it_running(bridge):
         bridge.complete(PROMPT, GREEDY.replace(lora_adapter="an-alias"))
     with pytest.raises(UnsupportedError, match="temperature"):
         bridge.complete(PROMPT, GREEDY.replace(temperature=0.001))
-    assert "Paris" in (bridge.complete(PROMPT, GREEDY)).text
-
-
-def test_a_batch_file_runs(bridge, tmp_path):
-    assert_runs_a_file(bridge, tmp_path)
+    assert len(bridge.complete(PROMPT, GREEDY).token_ids) == 6
 
 
 def test_leaving_early_aborts_the_request(bridge, server):
@@ -124,8 +152,8 @@ def test_leaving_early_aborts_the_request(bridge, server):
         stream = bridge.generate("Once", GREEDY.replace(max_tokens=1000, ignore_eos=True))
         next(stream)
         stream.close()
-        # Had it gone on, it would make a token beside each of these.
         time.sleep(1)
+        # Had it gone on, it would make a token beside each of these.
         settled = metric(client, "generation_tokens_total")
         bridge.complete(PROMPT, GREEDY.replace(max_tokens=20, ignore_eos=True))
         after = metric(client, "generation_tokens_total")
@@ -133,9 +161,9 @@ def test_leaving_early_aborts_the_request(bridge, server):
     assert after - settled < 30
 
 
-def test_a_wrong_key_is_refused_at_connection(server, pre):
+def test_a_wrong_key_is_refused_at_connection(server, bridge):
     with pytest.raises(EngineError, match="401.*api_key"):
-        Bridge(pre, engine=server.url, engine_options={"api_key": "sk-wrong"}).start()
+        Bridge(bridge.preprocessor, engine=server.url, engine_options={"api_key": "sk-wrong"})
 
 
 def test_another_model_is_refused_at_connection(server):

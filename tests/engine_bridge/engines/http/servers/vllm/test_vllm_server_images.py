@@ -1,4 +1,4 @@
-"""The real vLLM server with a vision model."""
+"""The real vLLM server with a vision model. Only this module gives it trained weights."""
 
 import json
 
