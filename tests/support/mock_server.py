@@ -23,7 +23,8 @@ class Exchange:
     """One request, and the means to answer it."""
 
     def __init__(self, kind, path, headers, body, reader, writer):
-        self.kind, self.path, self.headers, self.body = kind, path, headers, body
+        self.kind, self.headers, self.body = kind, headers, body
+        self.path, _, self.query = path.partition("?")
         self._reader, self._writer = reader, writer
 
     async def raw(self, data):
@@ -120,7 +121,7 @@ def send(data, after=0):
 
 
 class MockServer:
-    def __init__(self, tokenizer, kind="vllm", *, script=(), routes=(), **card):
+    def __init__(self, tokenizer, kind="vllm", *, script=(), routes=(), dev_mode=False, **card):
         self.tokenizer = tokenizer
         self.kind = kind
         self.script = list(script)
@@ -133,6 +134,10 @@ class MockServer:
             "meta": {"n_vocab": 49152, "n_embd": 576},
         } | card
         self.other_cards = []
+        self.dev_mode = dev_mode
+        """Whether it has vLLM's routes for new weights and sleep."""
+        self.label = "default"
+        self.is_paused = False
         self.seen = []
         """Every request."""
         self.streams = []
@@ -209,8 +214,21 @@ class MockServer:
                 await status(400, "greater than max allowed: 20")(exchange)
             case "/v1/completions":
                 await exchange.answer(exchange.events()[0])
+            case _ if self.dev_mode:
+                await exchange.answer(self._control(exchange))
             case _:
                 await exchange.answer({"detail": "Not Found"}, 404)
+
+    def _control(self, exchange):
+        match exchange.path:
+            case "/pause" | "/sleep" | "/resume" | "/wake_up":
+                self.is_paused = exchange.path in ("/pause", "/sleep")
+            case "/update_weight_version":
+                self.label = exchange.body["new_version"]
+            case "/server_info":
+                config = {"device_config": {"device_type": "cpu"}, "model_config": {}}
+                return {"vllm_config": config}
+        return {"is_paused": self.is_paused, "weight_version": self.label, "success": True}
 
 
 async def until(condition):

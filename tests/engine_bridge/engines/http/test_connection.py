@@ -119,16 +119,31 @@ async def test_llama_cpp_with_a_model_of_another_size_is_refused(serve, connect)
         await connect(await serve("llamacpp", meta={"n_vocab": 49152, "n_embd": 960}))
 
 
-async def test_a_vllm_server_whose_logprobs_are_not_raw_does_not_declare_them(serve, connect):
-    async def processed(exchange):
-        if "logit_bias" not in exchange.body:
-            return await server.usual(exchange)
-        choice = {"token_ids": [504], "logprobs": {"top_logprobs": [{"token_id:504": 0.0}]}}
-        return await exchange.answer({"choices": [choice]})
+async def test_a_gguf_file_with_more_padding_samples_none_of_it(serve, connect):
+    server = await serve("llamacpp", meta={"n_vocab": 49154, "n_embd": 576})
+    await (await connect(server)).complete("Hi", SamplingParams(max_tokens=1))
+    assert server.streams[0]["logit_bias"] == [[49152, False], [49153, False]]
 
-    server = await serve(routes={"/v1/completions": processed})
-    with pytest.raises(UnsupportedError, match="cannot apply logprobs"):
-        await (await connect(server)).complete("Hi", SamplingParams(logprobs=0))
+
+async def test_a_gguf_file_with_less_padding_is_asked_only_for_its_own_ids(serve, connect):
+    server = await serve("llamacpp", meta={"n_vocab": 48500, "n_embd": 576})
+    bridge = await connect(server)
+    assert max(one.body.get("tokens", [0])[-1] for one in server.seen) < 48500
+    with pytest.raises(InputError, match="ids run from 0 to 48499"):
+        await bridge.complete("Hi", SamplingParams(allowed_token_ids=[49000]))
+
+
+async def test_vllm_with_embeddings_is_refused_for_a_model_with_per_layer_ones(
+    serve, connect, pre, monkeypatch
+):
+    async def takes_embeds(exchange):
+        await (status(400) if "prompt_embeds" in exchange.body else server.usual)(exchange)
+
+    monkeypatch.setattr(pre.model.config, "hidden_size_per_layer_input", 8, raising=False)
+    assert "embed" not in (await connect(await serve())).capabilities.features
+    server = await serve(routes={"/v1/completions": takes_embeds})
+    with pytest.raises(EngineError, match="every layer.*without that flag"):
+        await connect(server)
 
 
 @pytest.mark.parametrize("model", [T5, CROSS_ENCODER])

@@ -1,6 +1,7 @@
 """One server that fails in each way that a network or a server can."""
 
 import asyncio
+import time
 from datetime import UTC, datetime, timedelta
 from email.utils import format_datetime
 
@@ -167,6 +168,41 @@ async def test_an_endless_event_is_given_up_at_the_limit(serve, connect):
     with pytest.raises(EngineError, match=f"larger than {_client.MAX_REPLY_BYTES:,} bytes"):
         await (await connect(server, max_retries=0)).complete(PROMPT, FIVE)
     await until(lambda: server.open_streams == 0)
+
+
+async def test_an_endless_stream_of_small_events_is_given_up_at_the_limit(
+    serve, connect, monkeypatch
+):
+    async def endless(exchange):
+        await exchange.begin()
+        while True:
+            await exchange.chunk(b'data: {"choices": []}\n\n: ping\n' * 100)
+            await asyncio.sleep(0)
+
+    monkeypatch.setattr(_client, "MAX_REPLY_BYTES", 10_000)
+    with pytest.raises(EngineError, match="the stream is larger than 40,480 bytes"):
+        await (await connect(await serve("vllm", endless), max_retries=0)).complete(PROMPT, FIVE)
+
+
+async def test_a_body_that_is_announced_as_too_large_is_not_waited_for(serve, connect):
+    async def huge(exchange):
+        await exchange.raw(b"HTTP/1.1 200 OK\r\ncontent-length: 99999999999\r\n\r\n")
+        await exchange.until_closed()
+
+    with pytest.raises(EngineError, match="larger than 33,554,432 bytes"):
+        await connect(await serve(routes={"/v1/models": huge}))
+
+
+async def test_ten_times_the_reply_takes_about_ten_times_the_work(serve, connect, kind):
+    bridge = await connect(await serve(kind, max_model_len=8192))
+
+    async def seconds(tokens):
+        start = time.thread_time()
+        await bridge.complete(PROMPT, SamplingParams(max_tokens=tokens, logprobs=0))
+        return time.thread_time() - start
+
+    await seconds(10)
+    assert await seconds(3000) < 30 * await seconds(300)
 
 
 def vllm_event(**choice):

@@ -3,7 +3,7 @@
 import pytest
 
 from promptwire import InputError, SamplingParams, UnsupportedError
-from support.mock_server import continuation
+from support.mock_server import continuation, send, status
 
 PROMPT = [504, 3575, 282]
 FIVE = SamplingParams(max_tokens=5)
@@ -18,6 +18,47 @@ async def test_an_adapter_is_asked_for_by_its_served_name_once_it_is_loaded(serv
     server.other_cards.append({"id": "pirate", "parent": server.card["id"]})
     await bridge.complete(PROMPT, params)
     assert [body["model"] for body in server.streams] == ["pirate"]
+
+
+async def test_an_unloaded_adapter_fails_only_its_request(serve, connect):
+    async def unloaded(exchange):
+        server.other_cards.clear()
+        await status(404, "no such model")(exchange)
+
+    server = await serve("vllm", unloaded)
+    server.other_cards.append({"id": "pirate", "parent": server.card["id"]})
+    bridge = await connect(server)
+    with pytest.raises(InputError, match="serves no adapter"):
+        await bridge.complete(PROMPT, FIVE.replace(lora_adapter="pirate"))
+    await assert_still_up(bridge, server)
+
+
+@pytest.mark.parametrize("after", [0, 2])
+async def test_a_grammar_that_fails_on_the_server_fails_only_its_request(serve, connect, after):
+    failure = {"error": {"message": "Internal server error", "code": 500}}
+    server = await serve("vllm", send(failure, after))
+    bridge = await connect(server)
+    with pytest.raises(InputError, match="could not compile or follow"):
+        await bridge.complete(PROMPT, FIVE.replace(structured_outputs={"regex": "a+"}))
+    assert len(server.streams) == 1
+    await assert_still_up(bridge, server)
+
+
+async def assert_still_up(bridge, server):
+    """A server that had been marked down would be checked again before its next request."""
+    server.seen.clear()
+    assert (await bridge.complete(PROMPT, FIVE)).token_ids == RIGHT
+    assert len(server.seen) == 1
+
+
+async def test_a_grammar_past_the_limits_is_not_sent(serve, connect):
+    server = await serve()
+    schema = {"type": "array", "minItems": 1_000_000_000}
+    with pytest.raises(InputError, match="structured_outputs"):
+        await (await connect(server)).complete(
+            PROMPT, FIVE.replace(structured_outputs={"json": schema})
+        )
+    assert not server.streams
 
 
 @pytest.mark.parametrize(
