@@ -226,7 +226,7 @@ class MockServer:
             case "/update_weight_version":
                 self.label = exchange.body["new_version"]
             case "/server_info":
-                config = {"device_config": {"device_type": "cpu"}, "model_config": {}}
+                config = {"device_config": {"device": "cpu"}, "model_config": {}}
                 return {"vllm_config": config}
         return {"is_paused": self.is_paused, "weight_version": self.label, "success": True}
 

@@ -157,7 +157,7 @@ async def test_a_failure_on_one_server_leaves_all_paused_until_an_update_succeed
 
 
 async def test_if_one_server_cannot_sleep_all_stay_awake(dev_server, connect):
-    config = {"device_config": {"device_type": "cuda"}, "model_config": {}}
+    config = {"device_config": {"device": "cuda"}, "model_config": {}}
     routes = {"/server_info": lambda exchange: exchange.answer({"vllm_config": config})}
     able, unable = await dev_server(), await dev_server(routes=routes)
     bridge = await connect(able, unable)

@@ -37,7 +37,7 @@ class DevRoutes:
     async def sleep(self) -> None:
         info = await self.client.ask("/server_info?config_format=json")
         config = read.required(info, "vllm_config", dict)
-        device = read.optional(read.required(config, "device_config", dict), "device_type", str)
+        device = read.optional(read.required(config, "device_config", dict), "device", str)
         model = read.required(config, "model_config", dict)
         # A CPU server has no device memory to free, and does not take the flag.
         if device != "cpu" and not read.optional(model, "enable_sleep_mode", bool):

@@ -115,7 +115,7 @@ async def test_the_dev_routes_make_the_calls_that_we_mean():
     await routes.load_weights(Path("/weights"), "one")
     await routes.resume()
     await routes.reset_cache()
-    config = {"device_config": {"device_type": "cuda"}, "model_config": {"enable_sleep_mode": True}}
+    config = {"device_config": {"device": "cuda"}, "model_config": {"enable_sleep_mode": True}}
     with mock.patch.object(client, "ask", return_value={"vllm_config": config}):
         await routes.sleep()
     await routes.wake()
@@ -123,7 +123,7 @@ async def test_the_dev_routes_make_the_calls_that_we_mean():
     arguments = {"weights_path": "/weights"}
     inspect.signature(Worker.reload_weights).bind(None, **arguments)
     assert "enable_sleep_mode" in ModelConfig.__dataclass_fields__
-    assert "device_type" in DeviceConfig.__dataclass_fields__
+    assert "device" in DeviceConfig.__dataclass_fields__
     assert llm.method_calls[1:] == [
         mock.call.pause_generation(mode="keep", clear_cache=True),
         mock.call.update_weight_version("loading one"),
