@@ -2,15 +2,12 @@ import sys
 
 import pytest
 
-from support.real_vllm import ENVIRONMENT
-from support.tiny import save_tiny_llama
+from support.real_vllm import ENVIRONMENT, save_tiny_vllm_llama
 
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    sizes = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
-    sizes |= {"max_position_embeddings": 2048, "initializer_range": 0.2}
-    return save_tiny_llama(tmp_path_factory.mktemp("tiny"), **sizes)
+    return save_tiny_vllm_llama(tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.fixture(scope="session")

@@ -83,7 +83,9 @@ def test_loglikelihoods_are_those_of_a_forward_pass(bridge, raw_logprobs, length
     context = list(range(1000, 1000 + length))
     best = bridge.complete(context, GREEDY.replace(max_tokens=3, ignore_eos=True)).token_ids
     choices = [best, best[:1], [7], [best[0], 7], [7, 8, 9]]
-    scores = bridge.loglikelihood(context, choices)
+    # With --enable-lora on a CPU, vLLM 0.32 dies of a batch with two requests for prompt logprobs.
+    scores = bridge.loglikelihood(context, choices[:3])
+    scores += [bridge.loglikelihood(context, [ids])[0] for ids in choices[3:]]
     assert [score.is_greedy for score in scores] == [True, True, False, False, False]
     for ids, score in zip(choices, scores, strict=True):
         rows = raw_logprobs(context + ids)[length - 1 : -1]
