@@ -2,7 +2,7 @@
 
 from typing import TypedDict
 
-from promptwire.engine_bridge._protocol import Capabilities
+from promptwire.engine_bridge._protocol import DEFAULT_PARAMETERS, Capabilities
 
 
 class ExtraArgs(TypedDict, total=False):
@@ -71,8 +71,13 @@ CAPABILITIES = Capabilities(
             "cached_tokens",
             "score",
             "embed",
+            "loglikelihood",
+            "update_weights",
+            "sleep",
+            "reset_cache",
         }
     ),
+    parameters=DEFAULT_PARAMETERS | {"allowed_token_ids"},
     extra_args=EXTRA_ARGS,
     refusals=REFUSED_EXTRA_ARGS,
 )

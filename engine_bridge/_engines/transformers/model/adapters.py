@@ -3,14 +3,21 @@
 import copy
 import dataclasses
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from promptwire.engine_bridge._engines.transformers.model.borrowed import BorrowedModel
-from promptwire.engine_bridge._engines.transformers.model.internals import Model, forward_hooks
-from promptwire.engine_bridge._engines.transformers.model.network import Network
+from promptwire.engine_bridge._engines.transformers.model.internals import (
+    Model,
+    forward_hooks,
+    offload_hook,
+)
+from promptwire.engine_bridge._engines.transformers.model.memory import is_out_of_memory
+from promptwire.engine_bridge._engines.transformers.model.network import Network, devices_of
 from promptwire.inputs import InputError, UnsupportedError
 from promptwire.inputs._system import needs_extra
 
@@ -81,12 +88,22 @@ def _adapted(model: Model, files: AdapterFiles) -> Model:
         # Read whole, since a mapped file would change under us when a trainer saves over it.
         weights = load((files.folder / _WEIGHTS).read_bytes())
         config.inference_mode = True
-        tuned = peft.PeftModel(_copy_sharing_weights(model), config, low_cpu_mem_usage=True)
-        # With low_cpu_mem_usage peft assigns tensors, and so never writes into the shared ones.
-        result: Any = peft.set_peft_model_state_dict(tuned, weights, low_cpu_mem_usage=True)
+        copied = _copy_sharing_weights(model)
+        with _offloaded_weights_on_device(copied) as is_offloaded:
+            # The other kinds of tensor replace or read a weight, which is not there between calls.
+            if is_offloaded and not all(".lora_A." in key or ".lora_B." in key for key in weights):
+                raise UnsupportedError(
+                    f"{path} has more than LoRA matrices for linear layers, "
+                    "so it needs a device_map that offloads nothing"
+                )
+            tuned = peft.PeftModel(copied, config, low_cpu_mem_usage=True)
+            # With low_cpu_mem_usage peft assigns tensors, and never writes into the shared ones.
+            result: Any = peft.set_peft_model_state_dict(tuned, weights, low_cpu_mem_usage=True)
     except UnsupportedError:
         raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         cause = " ".join(str(error).split())[:400]
         raise InputError(f"{path} does not load on this model: {cause}") from error
     # peft accepts unexpected and missing weights, and would run with part of the adapter.
@@ -96,6 +113,23 @@ def _adapted(model: Model, files: AdapterFiles) -> Model:
     return tuned.get_base_model().eval()
 
 
+@contextmanager
+def _offloaded_weights_on_device(model: Model) -> Iterator[bool]:
+    """Stand in for the weights on the meta device, since peft puts an adapter where they are."""
+    offloaded = [
+        (module, name, weight)
+        for module in model.modules()
+        for name, weight in module.named_parameters(recurse=False)
+        if weight.is_meta
+    ]
+    for module, name, weight in offloaded:
+        empty = torch.zeros((), dtype=weight.dtype, device=devices_of(model)[0])
+        setattr(module, name, torch.nn.Parameter(empty.expand(weight.shape), False))
+    yield bool(offloaded)
+    for module, name, weight in offloaded:
+        setattr(module, name, weight)
+
+
 def _copy_sharing_weights(model: Model) -> Model:
     """Copy the modules and parameter objects, but share the model's storage and hooks."""
     shared: dict[int, object] = {id(buffer): buffer for buffer in model.buffers()}
@@ -103,5 +137,6 @@ def _copy_sharing_weights(model: Model) -> Model:
         plain = type(weight) is torch.nn.Parameter  # A quantized one is frozen already.
         shared[id(weight)] = torch.nn.Parameter(weight.detach(), False) if plain else weight
     for module in model.modules():
-        shared |= {id(hook): hook for hook in forward_hooks(module).values()}
+        hooks = (*forward_hooks(module).values(), offload_hook(module))
+        shared |= {id(hook): hook for hook in hooks}
     return copy.deepcopy(model, shared)

@@ -54,9 +54,10 @@ class BorrowedModel:
     def _fingerprint(self) -> object:
         modules = list(self._model.modules())
         weights = list(self._model.parameters())
+        device = next((weight.device for weight in weights if not weight.is_meta), None)
         # Torch does not count writes through `.data`, so compare a few values too.
         values = [
-            weight.detach().flatten()[-_SAMPLED_VALUES:].to(self._model.device, torch.float32)
+            weight.detach().flatten()[-_SAMPLED_VALUES:].to(device, torch.float32)
             for weight in weights
             if weight.is_floating_point() and weight.is_contiguous() and not weight.is_meta
         ]

@@ -1,12 +1,12 @@
-"""The only file of this engine that uses private names of transformers and torch.
+"""The only file of this engine that uses private names of transformers, torch and accelerate.
 
-A name that is gone raises an `AttributeError` where it is used. The exceptions are two names that
-only some models define, `_is_stateful` and `_reorder_cache`.
+A name that is gone raises an `AttributeError` where it is used. The exceptions are the names that
+only some models have: `_is_stateful`, `_reorder_cache` and `_hf_hook`.
 """
 
 import copy
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch import Tensor
@@ -34,6 +34,11 @@ def uncompiled(model: Model) -> Model:
 def forward_hooks(module: torch.nn.Module) -> dict[int, object]:
     """The hooks that run before and after `forward`, by the ids of their handles."""
     return {**module._forward_pre_hooks, **module._forward_hooks}
+
+
+def offload_hook(module: torch.nn.Module) -> object:
+    """What accelerate runs around `forward` to move the module's weights, or `None`."""
+    return getattr(module, "_hf_hook", None)
 
 
 def write_count(weight: Tensor) -> int:
@@ -78,12 +83,18 @@ class GenerateLoop:
         )
         self._ids, self._config, self._arguments = prepared
 
-    def prefill(self, *, all_logits: bool) -> Tensor:
-        """Run the prompt, and return the model's logits: of each position if `all_logits`."""
+    def prefill(self, positions: int) -> Tensor:
+        """Run the prompt, and return the model's logits of at least this many last positions."""
         arguments = self._arguments
-        if all_logits and "logits_to_keep" in arguments:
-            arguments = arguments | {"logits_to_keep": 0}
+        if "logits_to_keep" in arguments:
+            arguments = arguments | {"logits_to_keep": positions}
         return self._update(self._model._prefill(self._ids, self._config, arguments))
+
+    def fork(self) -> Self:
+        """A loop that continues from a copy of this one's cache."""
+        other = copy.copy(self)
+        other._arguments = copy.deepcopy(self._arguments)
+        return other
 
     def advance(self, tokens: list[int], parents: list[int] | None = None) -> Tensor:
         """Append a token to each row, and return the model's logits.

@@ -4,10 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from promptwire.inputs import (
-    MultiModalInputs,
     PlaceholderRange,
     ProcessorInputs,
-    TokenInputs,
     decoder_side,
     prompt_side,
 )
@@ -54,17 +52,5 @@ class PromptMedia:
         inputs = self._inputs
         if start == 0 or inputs["type"] != "multimodal":
             return self.tensors
-        rest: MultiModalInputs = inputs.copy()
-        del rest["mm_kwargs"]
-        rest["prompt_token_ids"] = inputs["prompt_token_ids"][start:]
-        rest["mm_data"], rest["mm_hashes"], rest["mm_placeholders"] = {}, {}, {}
-        for modality, spans in inputs["mm_placeholders"].items():
-            if later := [i for i, span in enumerate(spans) if span.offset >= start]:
-                rest["mm_data"][modality] = [inputs["mm_data"][modality][i] for i in later]
-                rest["mm_hashes"][modality] = [inputs["mm_hashes"][modality][i] for i in later]
-                rest["mm_placeholders"][modality] = [
-                    PlaceholderRange(spans[i].offset - start, spans[i].length) for i in later
-                ]
-        # The preprocessor knows how this model batches media items, and has them cached.
-        nothing = TokenInputs(type="token", prompt_token_ids=[])
-        return self._pipeline.media.join(nothing, rest, with_tensors=True)["mm_kwargs"]
+        rest = self._pipeline.media.slice(inputs, start, len(inputs["prompt_token_ids"]), True)
+        return rest["mm_kwargs"] if rest["type"] == "multimodal" else {}

@@ -1,13 +1,16 @@
 """A transformers model, with what the engine needs to know about its architecture."""
 
 import inspect
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, GenerationMixin
+from transformers import DynamicCache, GenerationMixin, PreTrainedConfig
 
 from promptwire.engine_bridge._engines.transformers.model import internals
+from promptwire.engine_bridge._engines.transformers.model.memory import kv_bytes_per_token
 from promptwire.inputs import EMBEDDING_ID
 
 _ATTENTION_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
@@ -22,7 +25,9 @@ class Network:
         self.model = model
         self.identity = identity
         """Identifies the adapter. Networks with different identities never share KV states."""
-        self.device: torch.device = model.device
+        self.devices = devices_of(model)
+        self.device = self.devices[0]
+        """Where the inputs go."""
         self.dtype: torch.dtype = model.dtype
         self._text_config = config = model.config.get_text_config(decoder=True)
         self.arguments = frozenset(inspect.signature(model.forward).parameters)
@@ -37,6 +42,12 @@ class Network:
             self.takes_positions or hasattr(config, "relative_attention_num_buckets")
         ) and not getattr(config, "attention_chunk_size", None)
         """Whether left padding has no effect, so that any lengths can share a batch."""
+        self.fixed_rope_length = _fixed_rope_length(config)
+        """Past this length, the longest row of each call sets the RoPE frequencies of all rows."""
+        self._dynamic_ropes = [
+            m for m in model.modules() if "dynamic" in str(vars(m).get("rope_type"))
+        ]
+        self.kv_bytes_per_token = kv_bytes_per_token(config, self.dtype)
 
     def _has_plain_attention(self) -> bool:
         model = self.model
@@ -46,12 +57,20 @@ class Network:
         own_inputs = type(model).prepare_inputs_for_generation is not default
         if own_inputs and model.config.model_type not in _PLAIN_DESPITE_OWN_INPUTS:
             return False
-        # LongRoPE picks its frequencies by the longest sequence of each call.
-        if "longrope" in str(getattr(self._text_config, "rope_parameters", "")):
-            return False
         if not internals.uses_dynamic_cache(model):
             return False
         return {type(layer).__name__ for layer in self.new_cache().layers} <= _ATTENTION_LAYERS
+
+    @contextmanager
+    def original_rope(self) -> Iterator[None]:
+        """Keep dynamic RoPE from carrying one call's frequencies over to another request."""
+        for rope in self._dynamic_ropes:
+            _reset_rope(rope)
+        try:
+            yield
+        finally:
+            for rope in self._dynamic_ropes:
+                _reset_rope(rope)
 
     def new_cache(self) -> DynamicCache:
         return DynamicCache(config=self._text_config)
@@ -97,3 +116,35 @@ class Network:
         layout = {name: value for name, value in media.items() if not name.startswith("pixel_")}
         arguments = self.to_device(layout) | {"attention_mask": torch.ones_like(tensor)}
         return internals.position_ids(self.model, tensor, arguments)
+
+
+def devices_of(model: internals.Model) -> list[torch.device]:
+    """The devices that compute. Under a `device_map`, the CPU may only store offloaded weights."""
+    places = (getattr(model, "hf_device_map", None) or {"": model.device}).values()
+    devices = dict.fromkeys(torch.device(place) for place in places if place != "disk")
+    return [d for d in devices if d.type not in ("cpu", "meta")] or [torch.device("cpu")]
+
+
+def _fixed_rope_length(config: PreTrainedConfig) -> float:
+    parameters = getattr(config, "rope_parameters", None) or {}
+    length = math.inf
+    # There is one set of parameters, or one for each kind of layer.
+    for rope in (parameters, *(value for value in parameters.values() if isinstance(value, dict))):
+        kind = str(rope.get("rope_type", rope.get("type")))
+        if "dynamic" in kind:
+            length = min(length, getattr(config, "max_position_embeddings", 0))
+        elif kind == "longrope":
+            length = min(length, rope.get("original_max_position_embeddings", 0))
+    return length
+
+
+def _reset_rope(rope: torch.nn.Module) -> None:
+    """Do what transformers does only for a call that is shorter than the original length."""
+    for name, length in list(vars(rope).items()):
+        if name.endswith("max_seq_len_cached") and length > rope.original_max_seq_len:
+            prefix = name.removesuffix("max_seq_len_cached")
+            grown = getattr(rope, f"{prefix}inv_freq")
+            setattr(
+                rope, f"{prefix}inv_freq", getattr(rope, f"{prefix}original_inv_freq").to(grown)
+            )
+            setattr(rope, name, rope.original_max_seq_len)

@@ -1,5 +1,6 @@
 """A request's logits processors: those of transformers, except where vLLM's meaning differs."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -10,64 +11,94 @@ import torch
 import transformers as hf
 from torch import Tensor
 
-from promptwire.engine_bridge._engines.shared import MIN_TEMPERATURE, banned_next
+from promptwire.engine_bridge._engines.shared import banned_next
 from promptwire.engine_bridge._engines.transformers.capabilities import ExtraArgs
 from promptwire.engine_bridge._protocol import EngineRequest
-from promptwire.inputs import EMBEDDING_ID, decoder_side, ids_of, prompt_side
-
-Processor: TypeAlias = Callable[..., Tensor]
-"""Takes `(rows, length)` ids, without embedding rows, and `(rows, vocabulary)` scores, and returns
-new scores. It may change the scores in place."""
+from promptwire.inputs import EMBEDDING_ID, InputError, decoder_side, ids_of, prompt_side
 
 
-def build_processors(
-    request: EngineRequest, extra: ExtraArgs, device: torch.device
-) -> list[Processor]:
-    """The processors that the request's parameters ask for, in the order that they apply."""
-    prompt = ids_of(decoder_side(request.inputs))
-    start = len(prompt) - prompt.count(EMBEDDING_ID)
-    processors = [
-        *_bans_and_penalties(request, extra, device, start),
-        *_generation_fields(request, extra, device, start),
-    ]
-    if request.params.temperature > 0:
-        processors += _warpers(request, extra, device)
-    if (watermark := extra.get("watermark")) is not None:
-        processors.append(partial(_watermark, tuple(watermark.items())))
-    if extra.get("renormalize_logits"):
-        processors.append(hf.LogitNormalization())
-    return processors
+@dataclasses.dataclass
+class History:
+    """The ids before the next one, for each row of scores."""
+
+    prompt: Tensor
+    """`(1, length)`, without embedding rows."""
+    replies: list[list[int]]
+
+    @functools.cached_property
+    def ids(self) -> Tensor:
+        tail = self.prompt.new_tensor(self.replies)
+        return torch.cat([self.prompt.expand(len(tail), -1), tail], dim=1)
+
+
+Processor: TypeAlias = Callable[[History, Tensor], Tensor]
+"""Takes `(rows, vocabulary)` scores and returns new ones. It may change them in place."""
+
+_IdsProcessor: TypeAlias = Callable[..., Tensor]
+"""A processor of transformers, which takes `History.ids`."""
+
+
+class Processors:
+    """The processors that a request asks for, apart from those in `filters.py`."""
+
+    def __init__(self, request: EngineRequest, extra: ExtraArgs, device: torch.device) -> None:
+        prompt = [t for t in ids_of(decoder_side(request.inputs)) if t != EMBEDDING_ID]
+        self._prompt = torch.tensor([prompt], dtype=torch.long, device=device)
+        stops = len(request.params.stop_token_ids)
+        self.keep = max(2, stops + 1) if extra.get("num_beams", 1) > 1 else 1
+        """How many ids a filter must keep. Each beam needs a candidate that is not a stop id."""
+        self.before_filters = [
+            *_bans_and_penalties(request, extra, device),
+            *map(_on_ids, _generation_fields(request, extra, device, len(prompt))),
+        ]
+        self.after_filters = list(map(_on_ids, _last_fields(request, extra, device, self.keep)))
+
+    def apply(
+        self, processors: list[Processor], replies: list[list[int]], scores: Tensor
+    ) -> Tensor:
+        """Apply one of the two lists to `scores`, which has a row for each reply."""
+        history = History(self._prompt, replies)
+        try:
+            for processor in processors:
+                scores = processor(history, scores)
+        except (ArithmeticError, LookupError, ValueError) as error:
+            raise InputError(f"the request's extra_args cannot be applied: {error}") from error
+        return scores
+
+
+def _on_ids(processor: _IdsProcessor) -> Processor:
+    return lambda history, scores: processor(history.ids, scores)
 
 
 def _bans_and_penalties(
-    request: EngineRequest, extra: ExtraArgs, device: torch.device, start: int
+    request: EngineRequest, extra: ExtraArgs, device: torch.device
 ) -> Iterator[Processor]:
     params = request.params
     if params.logit_bias:
         tokens = torch.tensor(list(params.logit_bias), device=device)
         biases = torch.tensor(list(params.logit_bias.values()), dtype=torch.float32, device=device)
-        yield lambda ids, scores: scores.index_add_(1, tokens, biases.expand(len(scores), -1))
+        yield lambda _, scores: scores.index_add_(1, tokens, biases.expand(len(scores), -1))
     if request.bad_words_ids:
-        yield partial(_ban_words, request.bad_words_ids, start)
+        yield partial(_ban_words, request.bad_words_ids)
     prompt_length = len(ids_of(decoder_side(request.inputs)))
     min_tokens = max(params.min_tokens, extra.get("min_length", 0) - prompt_length)
     if min_tokens > 0 and params.stop_token_ids:
         stops = torch.tensor(params.stop_token_ids, device=device)
-        yield partial(_ban_stop_ids, stops, start + min_tokens)
+        yield partial(_ban_stop_ids, stops, min_tokens)
     if (reward := extra.get("encoder_repetition_penalty", 1)) != 1:
         source = _source_ids(request, device, rows=extra.get("num_beams", 1))
-        yield hf.EncoderRepetitionPenaltyLogitsProcessor(reward, source)
+        yield _on_ids(hf.EncoderRepetitionPenaltyLogitsProcessor(reward, source))
     window = extra.get("repeat_last_n")
     if params.repetition_penalty != 1 and window != 0:
-        penalise: Processor = hf.RepetitionPenaltyLogitsProcessor(params.repetition_penalty)
-        yield lambda ids, scores: penalise(ids[:, -min(window or 2**31, 2**31) :], scores)
+        penalise: _IdsProcessor = hf.RepetitionPenaltyLogitsProcessor(params.repetition_penalty)
+        yield lambda past, scores: penalise(past.ids[:, -min(window or 2**31, 2**31) :], scores)
     if params.presence_penalty or params.frequency_penalty:
-        yield partial(_penalise_reply, params.presence_penalty, params.frequency_penalty, start)
+        yield partial(_penalise_reply, params.presence_penalty, params.frequency_penalty)
 
 
 def _generation_fields(
     request: EngineRequest, extra: ExtraArgs, device: torch.device, start: int
-) -> Iterator[Processor]:
+) -> Iterator[_IdsProcessor]:
     """The processors for `extra_args`, in the order that `generate` applies them."""
     stops = list(request.params.stop_token_ids)
     if size := extra.get("no_repeat_ngram_size"):
@@ -93,25 +124,21 @@ def _generation_fields(
         yield hf.SuppressTokensAtBeginLogitsProcessor(tokens, begin, str(device))
 
 
-def _warpers(request: EngineRequest, extra: ExtraArgs, device: torch.device) -> Iterator[Processor]:
-    params = request.params
-    # Each beam needs at least one candidate that is not a stop id.
-    keep = max(2, len(params.stop_token_ids) + 1) if extra.get("num_beams", 1) > 1 else 1
-    if params.temperature != 1:
-        largest = torch.finfo(torch.float32).max
-        yield hf.TemperatureLogitsWarper(min(max(params.temperature, MIN_TEMPERATURE), largest))
-    if params.min_p:
-        yield hf.MinPLogitsWarper(params.min_p, min_tokens_to_keep=keep)
-    if params.top_k:
-        yield hf.TopKLogitsWarper(params.top_k, min_tokens_to_keep=keep)
-    if params.top_p < 1:
-        yield hf.TopPLogitsWarper(params.top_p, min_tokens_to_keep=keep)
-    if extra.get("typical_p", 1) < 1:
-        yield hf.TypicalLogitsWarper(extra["typical_p"], min_tokens_to_keep=keep)
-    if extra.get("epsilon_cutoff"):
-        yield hf.EpsilonLogitsWarper(extra["epsilon_cutoff"], min_tokens_to_keep=keep)
-    if extra.get("eta_cutoff"):
-        yield hf.EtaLogitsWarper(extra["eta_cutoff"], min_tokens_to_keep=keep, device=str(device))
+def _last_fields(
+    request: EngineRequest, extra: ExtraArgs, device: torch.device, keep: int
+) -> Iterator[_IdsProcessor]:
+    """The processors for `extra_args` that `generate` applies after `top_p`."""
+    if request.params.temperature:
+        if extra.get("typical_p", 1) < 1:
+            yield hf.TypicalLogitsWarper(extra["typical_p"], min_tokens_to_keep=keep)
+        if extra.get("epsilon_cutoff"):
+            yield hf.EpsilonLogitsWarper(extra["epsilon_cutoff"], min_tokens_to_keep=keep)
+        if cutoff := extra.get("eta_cutoff"):
+            yield hf.EtaLogitsWarper(cutoff, min_tokens_to_keep=keep, device=str(device))
+    if (watermark := extra.get("watermark")) is not None:
+        yield partial(_watermark, tuple(watermark.items()))
+    if extra.get("renormalize_logits"):
+        yield hf.LogitNormalization()
 
 
 def _source_ids(request: EngineRequest, device: torch.device, rows: int = 1) -> torch.LongTensor:
@@ -120,23 +147,20 @@ def _source_ids(request: EngineRequest, device: torch.device, rows: int = 1) -> 
     return cast(torch.LongTensor, ids.expand(rows, -1))
 
 
-def _ban_words(words: Sequence[tuple[int, ...]], start: int, ids: Tensor, scores: Tensor) -> Tensor:
+def _ban_words(words: Sequence[tuple[int, ...]], history: History, scores: Tensor) -> Tensor:
     """Ban bad words. Unlike the processor of transformers, this ignores the prompt."""
-    recent = ids[:, max(start, ids.shape[1] - max(map(len, words))) :].tolist()
-    for row, reply in enumerate(recent):
+    for row, reply in enumerate(history.replies):
         scores[row, banned_next(words, reply)] = -math.inf
     return scores
 
 
-def _ban_stop_ids(stops: Tensor, length: int, ids: Tensor, scores: Tensor) -> Tensor:
+def _ban_stop_ids(stops: Tensor, length: int, history: History, scores: Tensor) -> Tensor:
     """Ban stop ids below `length`. The processor of transformers searches the whole vocabulary."""
-    return scores.index_fill_(1, stops, -math.inf) if ids.shape[1] < length else scores
+    return scores.index_fill_(1, stops, -math.inf) if len(history.replies[0]) < length else scores
 
 
-def _penalise_reply(
-    presence: float, frequency: float, start: int, ids: Tensor, scores: Tensor
-) -> Tensor:
-    reply = ids[:, start:]
+def _penalise_reply(presence: float, frequency: float, history: History, scores: Tensor) -> Tensor:
+    reply = history.prompt.new_tensor(history.replies)
     counts = torch.zeros_like(scores).scatter_add_(1, reply, scores.new_ones(reply.shape))
     return scores - frequency * counts - presence * (counts > 0)
 
@@ -150,6 +174,6 @@ def _watermark(fields: tuple[tuple[str, object], ...], ids: Tensor, scores: Tens
 @functools.lru_cache(maxsize=4)
 def _watermarker(
     fields: tuple[tuple[str, Any], ...], vocab_size: int, device: torch.device
-) -> Processor:
+) -> _IdsProcessor:
     """A cached watermark processor. It holds a table of 8 MB, and no state between calls."""
     return hf.WatermarkLogitsProcessor(vocab_size, device, **dict(fields))

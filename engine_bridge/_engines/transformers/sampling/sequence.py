@@ -1,5 +1,7 @@
-"""The state of one request on the worker thread, and the choice of its next token."""
+"""The state of one request on the worker thread."""
 
+import dataclasses
+import itertools
 import math
 import time
 from collections.abc import Callable
@@ -12,45 +14,65 @@ from promptwire.engine_bridge._engines.transformers.cache import ids_key, prompt
 from promptwire.engine_bridge._engines.transformers.capabilities import ExtraArgs
 from promptwire.engine_bridge._engines.transformers.model import Network, PromptMedia
 from promptwire.engine_bridge._engines.transformers.sampling.grammar import Grammar
-from promptwire.engine_bridge._engines.transformers.sampling.processors import (
-    Processor,
-    build_processors,
+from promptwire.engine_bridge._engines.transformers.sampling.processors import Processors
+from promptwire.engine_bridge._engines.transformers.sampling.tokens import (
+    Beams,
+    Token,
+    top_logprobs,
 )
-from promptwire.engine_bridge._protocol import EngineOutput, EngineRequest, FinishReason
-from promptwire.inputs import EMBEDDING_ID, EngineError, InputError, decoder_side, ids_of
+from promptwire.engine_bridge._protocol import (
+    EngineOutput,
+    EngineRequest,
+    FinishReason,
+    Likelihood,
+    LogprobsMode,
+)
+from promptwire.inputs import (
+    EMBEDDING_ID,
+    EngineError,
+    InputError,
+    decoder_side,
+    ids_of,
+    prompt_side,
+)
 
 _LOGPROB_ROWS = 256  # how many positions' distributions are in memory at once
+_ARRIVALS = itertools.count()
 
 
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class Sequence:
     """One reply in progress: its request, its ids so far, and how the next id is chosen.
 
-    It is created on the event loop. After that it belongs to the worker thread, and the event loop
-    only sets `ended`, to abort it.
+    It holds no KV states, so it can continue from new ones. It is created on the event loop. After
+    that it belongs to the worker thread, and the event loop only sets `ended`, to abort it.
     """
 
-    def __init__(
-        self,
-        request: EngineRequest,
-        network: Network,
-        media: PromptMedia,
-        extra: ExtraArgs,
-        grammar: Grammar | None,
-        send: Callable[[EngineOutput | Exception], None],
-    ) -> None:
-        self.request = request
-        self.network = network
-        self.extra = extra
-        self.num_beams = extra.get("num_beams", 1)
-        self._grammar = grammar
-        self._send = send
-        self.inputs = decoder_side(request.inputs)
+    request: EngineRequest
+    network: Network
+    media: PromptMedia
+    send: Callable[[EngineOutput | list[Likelihood] | Exception], None]
+    extra: ExtraArgs
+    grammar: Grammar | None
+    logprobs_mode: LogprobsMode
+    max_beam_tokens: int
+    continuations: list[list[int]]
+    """If there are any, they are scored, and nothing is sampled."""
+
+    def __post_init__(self) -> None:
+        self.num_beams = self.extra.get("num_beams", 1)
+        self.inputs = decoder_side(self.request.inputs)
         self.ids = list(ids_of(self.inputs))
         """The prompt and the reply so far."""
-        self.ids[0] = extra.get("decoder_start_token_id", self.ids[0])
+        self.ids[0] = self.extra.get("decoder_start_token_id", self.ids[0])
         self.prompt_length = len(self.ids)
-        self.media = media
-        self.deadline = time.monotonic() + extra.get("max_time", math.inf)
+        source = prompt_side(self.request.inputs)
+        self._encoder_length = 0 if source is self.inputs else len(ids_of(source))
+        self.arrival = next(_ARRIVALS)
+        self.deadline = time.monotonic() + self.extra.get("max_time", math.inf)
+        self.version: str | None = None
+        """The version of the weights that it is running on."""
+        self.beams = Beams()
         self.cached_tokens = 0
         self.ended = False
         self.isolated = False
@@ -59,6 +81,7 @@ class Sequence:
         """Whether another sequence is waiting to reuse the KV states of this prompt."""
         self.prompt_logprobs: list[float | None] = [None]
         self.prompt_top: list[dict[int, float] | None] = [None]
+        self._unsent: list[Token] = []
 
     @property
     def started(self) -> bool:
@@ -72,7 +95,7 @@ class Sequence:
     @property
     def key(self) -> bytes:
         """The key of its ids so far in the prefix cache."""
-        return self._prompt_key + ids_key(self.ids[self.prompt_length :])
+        return self._prompt_key + ids_key(self.reply)
 
     @cached_property
     def _prompt_key(self) -> bytes:
@@ -82,11 +105,23 @@ class Sequence:
     def custom_positions(self) -> Tensor | None:
         return self.network.custom_positions(self.ids[: self.prompt_length], self.media.tensors)
 
-    @cached_property
-    def history(self) -> Tensor:
-        """The prompt's ids for the logits processors, without the embedding rows."""
-        prompt = self.ids[: self.prompt_length]
-        return self.network.tensor([[token for token in prompt if token != EMBEDDING_ID]])
+    @property
+    def reply(self) -> list[int]:
+        return self.ids[self.prompt_length :]
+
+    def kv_tokens(self, more: int) -> int:
+        """The positions that all its beams hold, after up to `more` further ids."""
+        reply = len(self.ids) - self.prompt_length + self.beams.length
+        reply = min(reply + more, self.request.max_tokens)
+        return self.num_beams * (self._encoder_length + self.prompt_length + reply)
+
+    def check_beam_tokens(self, more: int) -> None:
+        if (tokens := self.kv_tokens(more)) > self.max_beam_tokens:
+            raise InputError(
+                f"{self.num_beams} beams would hold {tokens:,} tokens, but "
+                f"engine_options.max_beam_tokens is {self.max_beam_tokens:,}; "
+                "use fewer beams or tokens, or raise that limit"
+            )
 
     @property
     def seed(self) -> int | None:
@@ -101,47 +136,53 @@ class Sequence:
         return generator.manual_seed(generator.seed() if self.seed is None else self.seed)
 
     @cached_property
-    def _processors(self) -> list[Processor]:
-        return build_processors(self.request, self.extra, self.network.device)
+    def processors(self) -> Processors:
+        return Processors(self.request, self.extra, self.network.device)
 
-    def apply_processors(self, replies: list[list[int]], scores: Tensor) -> Tensor:
-        """Apply the request's logits processors to `scores`, which has a row for each reply."""
-        if self._processors:
-            tail = self.network.tensor(replies)
-            ids = torch.cat([self.history.expand(len(tail), -1), tail], dim=1)
-            scores = scores.clone()
-            for processor in self._processors:
-                scores = processor(ids, scores)
-        return scores
+    @cached_property
+    def _allowed_ids(self) -> Tensor:
+        return self.network.tensor(self.request.params.allowed_token_ids)
 
-    def choose(self, logits: Tensor, likeliest: int) -> int:
-        """Choose the next id from raw logits. `likeliest` is their argmax, or -1 if not finite."""
-        if likeliest < 0 and not self.extra.get("remove_invalid_values"):
-            raise EngineError("the model's logits are not numbers; try dtype='float32'")
-        params = self.request.params
-        if not (params.temperature or self._processors or self._grammar):
-            return likeliest
-        if self._grammar is not None:
-            logits = self._grammar.masked(logits)
-            if self._grammar.complete:  # Only a stop id can follow, whatever min_tokens says.
-                return int(logits.argmax())
-        scores = self.apply_processors([self.ids[self.prompt_length :]], logits[None])
-        # An extreme penalty overflows to infinity, which softmax would turn into a NaN.
-        scores = scores.nan_to_num(nan=-math.inf, neginf=-math.inf)
-        if scores.max() == -math.inf:
-            raise InputError("the request's bans and constraints leave no token to sample")
-        if params.temperature:
-            # The same draw as torch.multinomial, without its assertion, which can disable a GPU.
-            probabilities = scores.softmax(-1)
-            noise = torch.empty_like(probabilities).exponential_(generator=self.generator)
-            scores = probabilities / noise.clamp_(min=torch.finfo(noise.dtype).tiny)
-        return int(scores.argmax())
+    @property
+    def changes_scores(self) -> bool:
+        """Whether the next id may be another than the likeliest."""
+        params, processors = self.request.params, self.processors
+        has_processors = processors.before_filters or processors.after_filters
+        return bool(
+            params.temperature or params.allowed_token_ids or self.grammar or has_processors
+        )
 
-    def append(self, token: int, logprobs: Tensor | None) -> None:
-        """Add a sampled id and send it. `logprobs` is the raw distribution, if it was asked for."""
+    @property
+    def draws(self) -> bool:
+        """Whether the next id is drawn at random."""
+        return bool(self.request.params.temperature) and not self._must_stop
+
+    @property
+    def _must_stop(self) -> bool:
+        """Whether only a stop id can follow, whatever `min_tokens` and the other parameters say."""
+        return self.grammar is not None and self.grammar.complete
+
+    def before_filters(self, scores: Tensor, replies: list[list[int]] | None = None) -> Tensor:
+        """Apply the grammar, bans and penalties to a row for each reply. This may change them."""
+        if self.grammar is not None:
+            scores = self.grammar.masked(scores[0])[None]
+        if self.request.params.allowed_token_ids:
+            allowed = scores[:, self._allowed_ids]
+            scores.fill_(-math.inf)[:, self._allowed_ids] = allowed
+        if self._must_stop or not (processors := self.processors.before_filters):
+            return scores
+        return self.processors.apply(processors, replies or [self.reply], scores)
+
+    def after_filters(self, scores: Tensor, replies: list[list[int]] | None = None) -> Tensor:
+        if self._must_stop or not (processors := self.processors.after_filters):
+            return scores
+        return self.processors.apply(processors, replies or [self.reply], scores)
+
+    def append(self, token: Token) -> None:
+        """Add a sampled id, which may end the reply."""
         reason: FinishReason | None = None
-        if token in self.request.params.stop_token_ids or (
-            self._grammar is not None and self._grammar.consume(token)
+        if token.id in self.request.params.stop_token_ids or (
+            self.grammar is not None and self.grammar.consume(token.id)
         ):
             reason = "stop"
         elif (
@@ -149,36 +190,31 @@ class Sequence:
             or time.monotonic() > self.deadline
         ):
             reason = "length"
-        if logprobs is None:
-            self.extend([token], [], [], reason)
-        else:
-            top = top_logprobs(logprobs[None], self.request.params.logprobs)
-            self.extend([token], [float(logprobs[token])], top, reason)
+        self.extend([token], reason)
 
-    def extend(
-        self,
-        tokens: list[int],
-        logprobs: list[float],
-        top: list[dict[int, float]],
-        reason: FinishReason | None,
-    ) -> None:
-        """Add ids to the reply, and send them as one output."""
-        params = self.request.params
-        prompt = self.needs_prompt_logits
-        self._send(
-            EngineOutput(
-                token_ids=tokens,
-                logprobs=None if params.logprobs is None else logprobs,
-                top_logprobs=top if params.logprobs else None,
-                finish_reason=reason,
-                cached_tokens=None if self.started else self.cached_tokens,
-                prompt_logprobs=self.prompt_logprobs if prompt else None,
-                prompt_top_logprobs=self.prompt_top if prompt and params.prompt_logprobs else None,
-            )
-        )
-        self.ids += tokens
+    def extend(self, tokens: list[Token], reason: FinishReason | None) -> None:
+        """Add ids to the reply. They are sent at once only if somebody reads the stream."""
+        self.ids += [token.id for token in tokens]
+        self._unsent += tokens
         if reason is not None:
-            self.ended = True
+            self.finish(self._output(reason))
+        elif self.request.streaming:
+            self.send(self._output(None))
+
+    def _output(self, reason: FinishReason | None) -> EngineOutput:
+        params, tokens, self._unsent = self.request.params, self._unsent, []
+        is_first = len(self.ids) - len(tokens) == self.prompt_length
+        prompt = is_first and params.prompt_logprobs is not None
+        return EngineOutput(
+            token_ids=[token.id for token in tokens],
+            logprobs=None if params.logprobs is None else [token.logprob for token in tokens],
+            top_logprobs=[token.top for token in tokens] if params.logprobs else None,
+            finish_reason=reason,
+            cached_tokens=self.cached_tokens if is_first else None,
+            prompt_logprobs=self.prompt_logprobs if prompt else None,
+            prompt_top_logprobs=self.prompt_top if prompt and params.prompt_logprobs else None,
+            policy_versions=[token.version for token in tokens],
+        )
 
     def record_prompt(self, start: int, logits: Tensor) -> None:
         """Record the prompt logprobs, given the logits of the positions from `start` on."""
@@ -194,30 +230,18 @@ class Sequence:
                 self.prompt_logprobs.append(None if token == EMBEDDING_ID else value)
                 self.prompt_top.append(None if token == EMBEDDING_ID else top)
 
-    def fail(self, error: Exception) -> None:
+    def invalid_logits(self) -> Exception:
+        """The error for logits that are not numbers."""
+        if self.inputs["type"] == "embeds" or self.request.params.lora_adapter:
+            cause = "prompt_embeds" if self.inputs["type"] == "embeds" else "lora_adapter"
+            return InputError(f"the model's logits are not numbers; check the values of {cause}")
+        return EngineError("the model's logits are not numbers; try dtype='float32'")
+
+    def finish(self, result: EngineOutput | list[Likelihood] | Exception) -> None:
+        """Send the last result, unless the sequence has ended."""
         if not self.ended:
             self.ended = True
-            self._send(error)
+            self.send(result)
 
-
-def top_logprobs(logprobs: Tensor, count: int | None) -> list[dict[int, float]]:
-    if not count:
-        return [{} for _ in range(len(logprobs))]
-    values, tokens = logprobs.topk(min(count, logprobs.shape[1]))
-    rows = zip(tokens.tolist(), values.tolist(), strict=True)
-    return [dict(zip(*row, strict=True)) for row in rows]
-
-
-def sample(sequences: list[Sequence], logits: Tensor) -> None:
-    """Give each sequence its next id. An error in one sequence does not affect the others."""
-    logits = logits.to(sequences[0].network.device, torch.float32)
-    best, likeliest = logits.max(-1)
-    tokens = likeliest.masked_fill(~best.isfinite(), -1).tolist()
-    wanted = [sequence.request.params.logprobs is not None for sequence in sequences]
-    logprobs = logits.log_softmax(-1) if any(wanted) else logits
-    for row, sequence in enumerate(sequences):
-        try:
-            token = sequence.choose(logits[row], tokens[row])
-            sequence.append(token, logprobs[row] if wanted[row] else None)
-        except Exception as error:
-            sequence.fail(error)
+    def fail(self, error: Exception) -> None:
+        self.finish(error)

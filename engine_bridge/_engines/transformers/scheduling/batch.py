@@ -1,5 +1,8 @@
 """A batch of sequences that share their model calls."""
 
+import copy
+from collections.abc import Collection
+
 import torch
 from torch import Tensor
 from transformers import EncoderDecoderCache
@@ -19,6 +22,8 @@ def can_batch(sequence: Sequence) -> bool:
     """Whether decoding this sequence needs only ids, positions and KV states."""
     network = sequence.network
     if not (network.supports_batching and sequence.extra.get("use_cache", True)):
+        return False
+    if sequence.prompt_length + sequence.request.max_tokens > network.fixed_rope_length:
         return False
     if sequence.num_beams > 1 or "token_type_ids" in prompt_side(sequence.request.inputs):
         return False
@@ -60,6 +65,17 @@ class Batch:
         return self.unread == 1 and all(sequence.started for sequence in self.sequences)
 
     def step(self) -> None:
+        first, start = self.sequences[0], self.done
+        logits = self.forward(all_logits=first.needs_prompt_logits)
+        if first.needs_prompt_logits:
+            first.record_prompt(start, logits[0])
+        if not self.unread:
+            sample(self.sequences, logits[:, -1])
+            self.width += 1
+            self._lengths = [length + 1 for length in self._lengths]
+
+    def forward(self, *, all_logits: bool) -> Tensor:
+        """Compute the next columns, and return the logits of at least the last of them."""
         network, first = self.network, self.sequences[0]
         start = self.done
         end = min(self.width, start + max(1, PREFILL_TOKENS // len(self.sequences)))
@@ -74,15 +90,19 @@ class Batch:
             arguments |= network.to_device(first.media.arguments_from(start))
         arguments |= self._columns(start, end)
         if "logits_to_keep" in network.arguments:
-            arguments["logits_to_keep"] = 0 if first.needs_prompt_logits else 1
-        logits = network.model(**arguments, use_cache=True, return_dict=True).logits
+            arguments["logits_to_keep"] = 0 if all_logits else 1
+        logits: Tensor = network.model(**arguments, use_cache=True, return_dict=True).logits
         self.done = end
-        if first.needs_prompt_logits:
-            first.record_prompt(start, logits[0])
-        if end == self.width:
-            sample(self.sequences, logits[:, -1])
-            self.width += 1
-            self._lengths = [length + 1 for length in self._lengths]
+        return logits
+
+    def branch(self, tails: list[list[int]]) -> "Batch":
+        """A new batch in which each tail follows this batch's single row. They have one length."""
+        rows = [copy.copy(self.sequences[0]) for _ in tails]
+        for row, tail in zip(rows, tails, strict=True):
+            row.ids = row.ids + tail
+        batch = Batch(rows, [(self.done, self.row_states(0))] * len(rows))
+        batch._encoder = self._encoder and self._encoder.repeated(len(rows))
+        return batch
 
     def _columns(self, start: int, end: int) -> dict[str, Tensor]:
         """The model's arguments for the columns from `start` to `end`."""
@@ -116,13 +136,16 @@ class Batch:
         return torch.cat(rows, dim=-2)
 
     def states_of(self, sequence: Sequence) -> States:
-        """A view of the KV states computed so far for one row. It may be empty."""
-        row = self.sequences.index(sequence)
-        padding = self.width - self._lengths[row]
-        return slice_row(self._cache.states(), row, padding, self.done)
+        """The KV states that are worth caching."""
+        # A sampled token proves that the states hold no NaN, which would spread to others.
+        return self.row_states(self.sequences.index(sequence)) if sequence.started else {}
 
-    def drop_ended(self) -> None:
-        live = [row for row, sequence in enumerate(self.sequences) if not sequence.ended]
+    def row_states(self, row: int) -> States:
+        """A view of the KV states computed so far for one row. It may be empty."""
+        return slice_row(self._cache.states(), row, self.width - self._lengths[row], self.done)
+
+    def remove(self, sequences: Collection[Sequence]) -> None:
+        live = [row for row, sequence in enumerate(self.sequences) if sequence not in sequences]
         if len(live) == len(self.sequences):
             return
         # The last rows fill the gaps, and the others stay where they are.
@@ -137,6 +160,12 @@ class Batch:
             self.done = max(0, self.done - padding)
             if self._encoder is not None:
                 self._encoder.keep(rows)
+        else:
+            self._free()
+
+    def _free(self) -> None:
+        """Let go of the tensors now, as the current round may still refer to this batch."""
+        self._cache, self._encoder = BatchCache(self.network.new_cache()), None
 
     def can_join(self, other: "Batch") -> bool:
         if not (self.decoding and other.decoding and self.network is other.network):
@@ -157,6 +186,7 @@ class Batch:
         self._lengths += other._lengths
         self.width = max(self.width, other.width)
         self.done = self.width - 1
+        other._free()
 
     def _padding(self) -> list[int]:
         return [self.width - length for length in self._lengths]

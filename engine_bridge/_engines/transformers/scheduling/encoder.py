@@ -1,6 +1,7 @@
 """The encoder's part of a batch, for encoder-decoder models."""
 
-from typing import cast
+import copy
+from typing import Self, cast
 
 import torch
 from torch import Tensor
@@ -42,6 +43,15 @@ class EncoderBatch:
     def arguments(self) -> dict[str, object]:
         states = cast("torch.FloatTensor", self._states)
         return {"encoder_outputs": BaseModelOutput(states), "attention_mask": self._mask}
+
+    def repeated(self, count: int) -> Self:
+        """A copy that has its single row `count` times."""
+        other = copy.copy(self)
+        other._cross = BatchCache(self._network.new_cache())
+        other._cross.fill([(count, self._cross.states())])
+        other.cache = other._cross.cache
+        other._set(self._rows * count)
+        return other
 
     def keep(self, rows: list[int]) -> None:
         width = self._states.shape[1]

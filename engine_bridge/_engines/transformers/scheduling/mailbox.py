@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,8 @@ class Inbox:
 
     def post(self, item: object) -> None:
         """Add a result or an exception. It is delivered by the mailbox's next `flush`."""
+        if isinstance(item, Exception):
+            _drop_frames(item)
         if isinstance(item, Exception) and not isinstance(item, PromptwireError):
             cause, item = item, EngineError(f"transformers failed: {type(item).__name__}: {item}")
             item.__cause__ = cause
@@ -71,6 +74,20 @@ class Mailbox:
             error.__cause__ = failure
             inbox.post(error)
         self.flush()
+
+
+def _drop_frames(error: BaseException | None) -> None:
+    """Turn the tracebacks of an error and its causes into notes, as their frames hold tensors."""
+    pending, seen = [error], set()
+    while pending:
+        if (error := pending.pop()) is None or id(error) in seen:
+            continue
+        seen.add(id(error))
+        if error.__traceback__ is not None and not isinstance(error, PromptwireError):
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            error.add_note(f"Raised on the engine's thread:\n{frames.rstrip()}")
+        error.__traceback__ = None
+        pending += [error.__cause__, error.__context__]
 
 
 def _deliver(pending: list[tuple[Inbox, object]]) -> None:

@@ -4,7 +4,7 @@ These are beam searches, and requests to models such as Mamba, whose state canno
 merged.
 """
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from inspect import signature
 
 import torch
@@ -12,25 +12,21 @@ from transformers import GenerationConfig
 
 from promptwire.engine_bridge._engines.transformers.model import GenerateLoop
 from promptwire.engine_bridge._engines.transformers.sampling import BeamSearch, Sequence, sample
+from promptwire.engine_bridge._engines.transformers.scheduling.solo import Solo
 from promptwire.inputs import UnsupportedError, ids_of, prompt_side
 
 
-class Unbatched:
+class Unbatched(Solo):
     """One sequence that runs alone, or the `n` sequences that share one beam search."""
 
-    def __init__(self, sequence: Sequence) -> None:
-        self.sequences = [sequence]
-        self._first = sequence
-        self._steps = self._run()
+    def join(self, other: Sequence) -> bool:
+        """Take `other` in if it asks for the same beam search, and return whether it does."""
+        if self._has_same_search(other):
+            other.beams = self._first.beams
+            self.sequences.append(other)
+        return other in self.sequences
 
-    def step(self) -> None:
-        next(self._steps, None)
-
-    def drop_ended(self) -> None:
-        self.sequences = [sequence for sequence in self.sequences if not sequence.ended]
-
-    def serves(self, other: Sequence) -> bool:
-        """Whether `other` asks for the same beam search, and so can share this one."""
+    def _has_same_search(self, other: Sequence) -> bool:
         ours, theirs = self._first.request, other.request
         return (
             other.num_beams > 1
@@ -42,21 +38,23 @@ class Unbatched:
             and other.seed == self._first.seed
         )
 
-    def _run(self) -> Iterator[None]:
-        """Generate the reply, pausing after each model call."""
+    def _run(self) -> Generator[None, None, None]:
         sequence = self._first
-        loop = _prepare(sequence)
-        logits = loop.prefill(all_logits=sequence.needs_prompt_logits)
+        search = BeamSearch(sequence) if sequence.num_beams > 1 else None
+        loop = start_loop(sequence)
+        logits = loop.prefill(sequence.prompt_length if sequence.needs_prompt_logits else 1)
         if sequence.needs_prompt_logits:
             sequence.record_prompt(0, logits[0, -sequence.prompt_length :])
         # Keep only a copy of the last position, so that the rest is freed between steps.
         logits = logits[:, -1].clone()
-        if sequence.num_beams == 1:
-            while True:
-                sample([sequence], logits)
-                yield
-                logits = loop.advance(sequence.ids[-1:])[:, -1].clone()
-        search = BeamSearch(sequence)
+        # After a pause, the reply so far goes through the same steps again.
+        for column in zip(*(search.replies if search else [sequence.reply]), strict=True):
+            yield
+            logits = loop.advance(list(column))[:, -1].clone()
+        while search is None:
+            sample([sequence], logits)
+            yield
+            logits = loop.advance(sequence.ids[-1:])[:, -1].clone()
         while search.extend(logits.to(sequence.network.device, torch.float32)):
             yield
             logits = loop.advance(search.last_tokens, search.parents)[:, -1].clone()
@@ -66,10 +64,11 @@ class Unbatched:
             search.answer(member)
 
 
-def _prepare(sequence: Sequence) -> GenerateLoop:
+def start_loop(sequence: Sequence, tail: list[int] | None = None) -> GenerateLoop:
+    """The loop of `generate` for the sequence's prompt, followed by `tail`."""
     model = sequence.network.model
     config = GenerationConfig(
-        max_new_tokens=sequence.request.max_tokens,
+        max_new_tokens=1 if tail else sequence.request.max_tokens,
         num_beams=sequence.num_beams,
         use_cache=sequence.extra.get("use_cache", True),
         decoder_start_token_id=sequence.ids[0] if sequence.network.is_encoder_decoder else None,
@@ -79,19 +78,21 @@ def _prepare(sequence: Sequence) -> GenerateLoop:
             raise UnsupportedError("extra_args.use_cache cannot be off for prompt_embeds")
         if "inputs_embeds" not in signature(model.prepare_inputs_for_generation).parameters:
             raise UnsupportedError(f"{type(model).__name__} cannot generate from prompt_embeds")
-    return GenerateLoop(model, config, _arguments(sequence))
+    return GenerateLoop(
+        model, config, _arguments(sequence, sequence.ids[: sequence.prompt_length] + (tail or []))
+    )
 
 
-def _arguments(sequence: Sequence) -> dict[str, object]:
-    """The sequence's prompt as arguments of `generate`."""
+def _arguments(sequence: Sequence, prompt: list[int]) -> dict[str, object]:
+    """The arguments of `generate`, with `prompt` as the decoder's ids."""
     network = sequence.network
     source = prompt_side(sequence.request.inputs)
     arguments = network.to_device(sequence.media.tensors)
     if network.is_encoder_decoder:
-        arguments["decoder_input_ids"] = network.tensor([sequence.ids])
+        arguments["decoder_input_ids"] = network.tensor([prompt])
         if sequence.media and network.model.main_input_name != "input_ids":
             return arguments
-    ids = network.tensor([ids_of(source)])
+    ids = network.tensor([ids_of(source) if network.is_encoder_decoder else prompt])
     if "attention_mask" in network.arguments:
         arguments["attention_mask"] = torch.ones_like(ids)
     if source["type"] == "embeds":

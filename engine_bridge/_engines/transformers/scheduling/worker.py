@@ -11,7 +11,7 @@ from typing import TypeAlias, TypeVar, TypeVarTuple
 
 import torch
 
-from promptwire.engine_bridge._engines.transformers.model import BorrowedModel, Options
+from promptwire.engine_bridge._engines.transformers.model import BorrowedModel, Network, Options
 from promptwire.engine_bridge._engines.transformers.sampling import Sequence
 from promptwire.engine_bridge._engines.transformers.scheduling.mailbox import Inbox, Mailbox
 from promptwire.engine_bridge._engines.transformers.scheduling.scheduler import Scheduler
@@ -35,9 +35,9 @@ class Worker:
     runs until it is stopped, at the latest when the process exits.
     """
 
-    def __init__(self, options: Options, borrowed: BorrowedModel) -> None:
+    def __init__(self, options: Options, network: Network, borrowed: BorrowedModel) -> None:
         self.mailbox = Mailbox()
-        self._scheduler = Scheduler(options, borrowed)
+        self._scheduler = Scheduler(options, network, borrowed)
         self._borrowed = borrowed
         self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self._stopped = False
@@ -60,6 +60,12 @@ class Worker:
             self._tasks.put(partial(self._run_call, inbox, function, *args))
             result: _T = await inbox.get()
         return result
+
+    async def drop_states(self) -> None:
+        await self.call(self._scheduler.drop_states)
+
+    async def load_weights(self, load: Callable[[], None], version: str) -> None:
+        await self.call(self._scheduler.load_weights, load, version)
 
     async def aclose(self) -> None:
         """Stop the thread and wait for it, without blocking the event loop."""
@@ -89,15 +95,14 @@ class Worker:
         except BaseException as error:
             failure = error
         finally:
-            self._scheduler.clear()
+            # Whatever happens here, the mailbox must close, or `aclose` would never return.
+            with contextlib.suppress(Exception):
+                self._scheduler.clear()
             self.mailbox.close(failure)
             atexit.unregister(self.join)
 
     def _run_tasks(self) -> None:
-        if self._scheduler.busy:
-            tasks = [self._tasks.get() for _ in range(self._tasks.qsize())]
-        else:
-            tasks = self._next_burst()
+        tasks = self._queued() if self._scheduler.busy else self._next_burst()
         for task in filter(None, tasks):
             if not self._stopped:
                 task()
@@ -120,12 +125,19 @@ class Worker:
             self.mailbox.flush()
         self.mailbox.flush()
 
+    def _queued(self) -> list[_Task | None]:
+        return [self._tasks.get() for _ in range(self._tasks.qsize())]
+
     def _next_burst(self) -> list[_Task | None]:
         """Wait for a task, and then for those that closely follow it."""
         tasks = [self._tasks.get()]
-        limit = time.monotonic() + _BURST_LIMIT
-        with contextlib.suppress(queue.Empty):
-            while time.monotonic() < limit:
-                gap = _FIRST_GAP if len(tasks) == 1 else _BURST_GAP
-                tasks.append(self._tasks.get(timeout=gap))
-        return tasks
+        start = latest = time.monotonic()
+        # This polls, because `SimpleQueue.get` can wait for ever if its timeout passes while the
+        # thread is not scheduled.
+        while True:
+            time.sleep(_FIRST_GAP)
+            now = time.monotonic()
+            if queued := self._queued():
+                tasks, latest = tasks + queued, now
+            if len(tasks) == 1 or now > min(latest + _BURST_GAP, start + _BURST_LIMIT):
+                return tasks

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers as hf
 
 from promptwire import AsyncBridge, EngineError, InputError, UnsupportedError
 from support.architectures import build, byte_tokenizer, generated, greedy, open_bridge, random_ids
@@ -71,6 +72,7 @@ async def test_a_cpu_computes_in_float32_unless_told_otherwise(tmp_path, asked, 
         ({"engine_options": {"max_num_seq": 1}}, InputError, "did you mean 'max_num_seqs'"),
         ({"engine_options": {"max_num_seqs": 0}}, InputError, "max_num_seqs is 0"),
         ({"engine_options": {"attn_implementation": "magic"}}, EngineError, "magic"),
+        ({"engine_options": {"attn_implementation": "flash_attention_3"}}, UnsupportedError, "hub"),
         ({"device": "toaster"}, InputError, "device is 'toaster'"),
         ({"device": "xla"}, UnsupportedError, "no such device"),
     ],
@@ -78,6 +80,25 @@ async def test_a_cpu_computes_in_float32_unless_told_otherwise(tmp_path, asked, 
 async def test_a_wrong_option_is_named(folder, options, error, message):
     with pytest.raises(error, match=message):
         await AsyncBridge(folder, engine="transformers", **options).start()
+
+
+@pytest.mark.parametrize("wanted", [False, True])
+async def test_kernels_come_from_the_hub_only_if_asked_for(folder, monkeypatch, wanted):
+    asked = []
+    monkeypatch.setattr(hf.PreTrainedModel, "set_use_kernels", lambda _, on, *a: asked.append(on))
+    options = {"use_kernels": True} if wanted else {}
+    async with AsyncBridge(folder, engine="transformers", engine_options=options):
+        assert asked == [wanted]
+
+
+async def test_weights_are_loaded_straight_onto_an_accelerator(folder, monkeypatch):
+    def refuse(name, *, device_map, **options):
+        raise OSError(f"asked for {device_map}")
+
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(hf.AutoModelForCausalLM, "from_pretrained", refuse)
+    with pytest.raises(EngineError, match="asked for cuda"):
+        await AsyncBridge(folder, engine="transformers", device="auto").start()
 
 
 async def test_pickled_weights_are_not_loaded(llama, tmp_path):
@@ -105,6 +126,33 @@ async def test_closing_fails_open_requests_and_ends_the_thread(llama):
         async for _ in stream:
             pass
     assert engine_threads() <= others
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["cancel", "close"])
+@pytest.mark.parametrize("kind", ["complete", "grammar", "loglikelihood", "embed"])
+async def test_a_request_ends_at_whichever_turn_of_the_loop_it_is_stopped(llama, kind, ending):
+    endless = greedy(2000, ignore_eos=True)
+    start = {
+        "complete": lambda b: b.complete(PROMPT, endless),
+        "grammar": lambda b: b.complete(
+            PROMPT, greedy(2000, structured_outputs={"regex": "a{1999}"})
+        ),
+        "loglikelihood": lambda b: b.loglikelihood(PROMPT, [PROMPT] * 9),
+        "embed": lambda b: b.embed(PROMPT),
+    }[kind]
+    for turns in range(20):
+        async with open_bridge(llama, max_num_seqs=1) as bridge:
+            task = asyncio.create_task(start(bridge))
+            for _ in range(turns):
+                await asyncio.sleep(0.0002)
+            if ending == "cancel":
+                task.cancel()
+                await asyncio.wait_for(bridge.complete(PROMPT, greedy(1)), 60)
+            else:
+                await asyncio.wait_for(bridge.aclose(), 60)
+            assert (await asyncio.wait([task], timeout=60))[0]
+            assert task.cancelled() or isinstance(task.exception(), EngineError | None)
 
 
 async def test_a_bridge_that_is_dropped_frees_its_thread_and_model():

@@ -4,8 +4,8 @@ import peft
 import pytest
 import torch
 
-from promptwire import InputError, UnsupportedError
-from support.architectures import build, generated, greedy, open_bridge, random_ids
+from promptwire import AsyncBridge, InputError, UnsupportedError
+from support.architectures import build, byte_tokenizer, generated, greedy, open_bridge, random_ids
 
 PROMPT = random_ids(20)
 
@@ -106,3 +106,21 @@ async def test_another_kind_of_adapter_is_refused(bridge, tmp_path):
     save_adapter(tmp_path, config=peft.IA3Config())
     with pytest.raises(UnsupportedError, match="not a plain LoRA adapter"):
         await reply(bridge, tmp_path)
+
+
+@pytest.mark.parametrize("offloaded", ["model.layers.1", "model.embed_tokens"])
+async def test_an_adapter_works_on_offloaded_layers(llama, tmp_path, offloaded):
+    expected = save_adapter(tmp_path / "plain")
+    save_adapter(tmp_path / "dora", use_dora=True)
+    llama.save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    parts = ("embed_tokens", "layers.0", "layers.1", "norm", "rotary_emb")
+    places = {f"model.{part}": "cpu" for part in parts} | {"lm_head": "cpu", offloaded: "disk"}
+    options = {"device": "auto", "engine_options": {"device_map": places}}
+    async with AsyncBridge(tmp_path, engine="transformers", **options) as bridge:
+        assert (await reply(bridge, tmp_path / "plain")).token_ids == expected
+        assert (await reply(bridge)).token_ids == generated(llama, PROMPT, 8)
+        with pytest.raises(UnsupportedError, match="offloads nothing"):
+            await reply(bridge, tmp_path / "dora")
+        with pytest.raises(UnsupportedError, match="offloaded"):
+            await bridge.update_weights(llama)

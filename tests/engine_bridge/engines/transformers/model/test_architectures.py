@@ -134,3 +134,27 @@ async def test_frequencies_that_depend_on_length_are_not_set_by_a_neighbour():
     async with open_bridge(model) as bridge:
         results = await bridge.complete_batch(prompts, greedy(8))
     assert [r.token_ids for r in results] == [generated(model, ids, 8) for ids in prompts]
+
+
+async def test_dynamic_rope_is_not_scaled_by_a_neighbour_or_an_earlier_request():
+    def fresh():
+        rope = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 8.0}
+        return build("llama", rope_parameters=rope, max_position_embeddings=32)
+
+    prompts, model = [random_ids(length) for length in (8, 28, 40, 150)], fresh()
+    async with open_bridge(model) as bridge:
+        results = await bridge.complete_batch(prompts, greedy(8))
+        (scored,) = await bridge.loglikelihood(prompts[1], [prompts[0]])
+    assert [r.token_ids for r in results] == [generated(fresh(), ids, 8) for ids in prompts]
+    expected = logprobs_of(fresh(), prompts[1] + prompts[0][:-1])[range(27, 35), prompts[0]]
+    assert scored.logprob == pytest.approx(float(expected.sum()), abs=1e-2)
+    assert torch.equal(model.model.rotary_emb.inv_freq, fresh().model.rotary_emb.inv_freq)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "features"), [("llama", {"embeds"}), ("t5", {"encoder_decoder"})]
+)
+async def test_only_the_features_that_fit_the_model_are_listed(model_type, features):
+    by_model = {"embeds", "encoder_decoder", "image", "audio", "video", "score"}
+    async with open_bridge(build(model_type)) as bridge:
+        assert bridge.capabilities.features & by_model == features

@@ -70,7 +70,7 @@ def test_the_generate_loop_gives_the_logits_of_one_forward_pass(llama):
     ids = random_ids(6)
     config = hf.GenerationConfig(max_new_tokens=2, use_cache=True)
     loop = internals.GenerateLoop(llama, config, {"input_ids": torch.tensor([ids[:-1]])})
-    logits = torch.cat([loop.prefill(all_logits=True), loop.advance(ids[-1:], [0])], dim=1)
+    logits = torch.cat([loop.prefill(5), loop.advance(ids[-1:], [0])], dim=1)
     torch.testing.assert_close(
         logits[0].log_softmax(-1), logprobs_of(llama, ids), atol=1e-3, rtol=0
     )

@@ -113,3 +113,27 @@ async def test_beams_and_prompt_logprobs_see_the_image(family):
     logits = family.model(input_ids=torch.tensor([ids]), **inputs["mm_kwargs"]).logits
     expected = logits[0, -2].log_softmax(-1)[ids[-1]].item()
     assert result.prompt_logprobs[-1] == pytest.approx(expected, abs=1e-3)
+
+
+async def test_likelihoods_see_the_image(family):
+    prompt, choices = family.prompt("Look: {}", "pink"), [[40, 41, 42], [43, 44]]
+    found = await family.bridge.loglikelihood(prompt, choices)
+    inputs = family.bridge.preprocessor.preprocess(prompt)
+    for ids, likelihood in zip(choices, found, strict=True):
+        tensors = {
+            name: torch.nn.functional.pad(value, (0, len(ids))) if "token_type" in name else value
+            for name, value in inputs["mm_kwargs"].items()
+        }
+        whole = torch.tensor([inputs["prompt_token_ids"] + ids])
+        logits = family.model(input_ids=whole, **tensors).logits[0, -len(ids) - 1 : -1]
+        expected = logits.log_softmax(-1)[range(len(ids)), ids].sum().item()
+        assert likelihood.logprob == pytest.approx(expected, abs=1e-3)
+
+
+async def test_a_reply_to_an_image_continues_after_a_pause(family):
+    prompt, ids = family.prompt("Wait {} here", "brown"), []
+    async for delta in family.bridge.generate(prompt, greedy(60, ignore_eos=True)):
+        if not ids:
+            await family.bridge.update_weights(family.model)
+        ids += delta.token_ids
+    assert ids == (await family.bridge.complete(prompt, greedy(60, ignore_eos=True))).token_ids
