@@ -5,8 +5,9 @@ from promptwire.inputs._json.document import from_json, is_envelope, open_envelo
 from promptwire.inputs._json.encoding import encode, encode_params
 from promptwire.inputs._json.schema import json_schema
 from promptwire.inputs._values import decode_text, dump, parse
+from promptwire.inputs._json.tags import TAG
 
-__all__ = [
+__all__ = ["TAG", 
     "decode",
     "decode_text",
     "dump",

@@ -24,7 +24,7 @@ from promptwire.preprocess._prepare.history import (
 from promptwire.preprocess._prepare.overflow import drop_oldest_turns
 from promptwire.preprocess._prepare.parts import Settings
 from promptwire.preprocess._prepare.pipeline import Pipeline, Prepared
-from promptwire.preprocess._prepare.tables import row_prompt, table_rows
+from promptwire.preprocess._prepare.tables import row_prompt, table_rows, without_nulls
 from promptwire.preprocess._prepare.text_or_ids import build_inputs, check_tokenized
 from promptwire.preprocess._prepare.truncation import Budget, Side, budget_for
 
@@ -53,5 +53,5 @@ __all__ = [
     "restore",
     "rewind",
     "row_prompt",
-    "table_rows",
+    "table_rows", "without_nulls",
 ]

@@ -42,7 +42,7 @@ def row_prompt(row: Mapping[str, object], path: str) -> dict[str, object]:
     Raises:
         InputError: The row has a value in a column that is no key of a prompt.
     """
-    prompt = _without_nulls(row)
+    prompt = without_nulls(row)
     prompt.pop(_INDEX_COLUMN, None)
     # Processed inputs have keys of their own, which their checks know.
     if "type" not in prompt:
@@ -60,7 +60,8 @@ def row_prompt(row: Mapping[str, object], path: str) -> dict[str, object]:
     return prompt
 
 
-def _without_nulls(record: Mapping[str, object]) -> dict[str, object]:
+def without_nulls(record: Mapping[str, object]) -> dict[str, object]:
+    """A table's record without its nulls, except those that may be the caller's own."""
     return {
         key: value if key in _KEPT_AS_GIVEN else _plain(value)
         for key, value in record.items()
@@ -74,7 +75,7 @@ def _plain(value: object) -> object:
         value = value.tolist()
     if isinstance(value, list) and not (value and isinstance(value[0], int | float)):
         return [_plain(item) for item in value]
-    return _without_nulls(value) if isinstance(value, dict) else value
+    return without_nulls(value) if isinstance(value, dict) else value
 
 
 def _unique(columns: list[str]) -> list[str]:

@@ -26,6 +26,7 @@ _COUNT = click.IntRange(1)
 @model_options
 @sampling_options()
 @click.option("--sampling-params", "fields", metavar="JSON", help="Any other sampling parameters.")
+@click.option("--prompt-column", metavar="NAME", help="The dataset's column that holds the prompt.")
 @click.option("--max-length", type=_COUNT, metavar="N", help="The limit on a prompt's tokens.")
 @click.option("--truncate", type=click.Choice(["left", "right"]), help="Cut a longer prompt here.")
 @click.option(
@@ -64,7 +65,7 @@ def command(
     ray_gpus: float | None,
     **options: Unpack[batch.RunOptions],
 ) -> None:
-    """Run a JSON Lines file of prompts, and resume after a crash.
+    """Run a JSON Lines, OpenAI batch or Parquet file, and resume after a crash.
 
     Each line of IN is a prompt, such as {"prompt": "Hi", "id": 1}. OUT gets a result for each, in
     order. A bad line gets an error record, and the exit status is then 1.
@@ -79,6 +80,7 @@ def command(
             params,
             max_length=options["max_length"],
             truncate=options["truncate"],
+            prompt_column=options["prompt_column"],
             progress=options["progress"],
             on_error=_show_error,
         )

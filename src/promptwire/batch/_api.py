@@ -30,6 +30,7 @@ class RunOptions(TypedDict, total=False):
 
     max_length: int | None
     truncate: Side | None
+    prompt_column: str | None
     concurrency: int
     skip_lines: Iterable[int]
     overwrite: bool
@@ -46,6 +47,7 @@ class CheckedOptions:
             options.get("max_length"),
             options.get("truncate"),
             frozenset(check_ids(list(options.get("skip_lines", ())), "skip_lines", low=1)),
+            prompt_column=options.get("prompt_column"),
         )
         concurrency = options.get("concurrency", DEFAULT_CONCURRENCY)
         self.concurrency = check_int(concurrency, "concurrency", 1, 2**16)
@@ -65,21 +67,24 @@ def run_batch(
     params: SamplingParams | None = None,
     **options: Unpack[RunOptions],
 ) -> BatchSummary:
-    """Run a JSON Lines file of prompts, and write one result for each line, in order.
+    """Run a file of prompts, and write one result for each line, in order.
 
     If `output` holds part of the same run, the run resumes from there. A bad line gets an error
     record and does not stop the run.
 
     Args:
         bridge: Runs the prompts. It is left open.
-        input: The file of prompts, which may be gzipped. `"-"` is standard input.
+        input: JSON Lines, which may be gzipped or an OpenAI batch file; or Parquet. `"-"` is
+            standard input.
         output: The file of results. The run's settings are stored beside it.
         params: The sampling parameters, by default the bridge's. A line's `sampling_params`
             replace single fields.
         **options: `max_length` and `truncate` are as for `Bridge.complete`. `concurrency` is how
             many lines the engine is given at once (128). `skip_lines` are line numbers that get
             an error record and are not sent. `overwrite=True` starts again, whatever `output`
-            holds. `progress=False` hides the progress bar on standard error.
+            holds. `progress=False` hides the progress bar on standard error. `prompt_column`
+            names the column of a dataset that holds the prompt; the others are copied to the
+            result's `columns`.
 
     Returns:
         The totals over the whole file, including the rows of earlier runs.
@@ -123,6 +128,7 @@ def check_batch(
     *,
     max_length: int | None = None,
     truncate: Side | None = None,
+    prompt_column: str | None = None,
     progress: bool = True,
     on_error: Callable[[LineError], object] | None = None,
 ) -> BatchSummary:
@@ -134,6 +140,7 @@ def check_batch(
         params: The sampling parameters that the run would use.
         max_length: The limit on a prompt's tokens.
         truncate: The side on which a longer prompt is cut. By default it is an error.
+        prompt_column: The column that holds the prompt, as for `run_batch`.
         progress: Show a progress bar on standard error.
         on_error: Called for each bad line, in order. The summary keeps only the first 100.
 
@@ -147,5 +154,5 @@ def check_batch(
     """
     if not isinstance(preprocessor, InputPreprocessor):
         raise InputError(f"check_batch takes an InputPreprocessor, not {describe(preprocessor)}")
-    job = Job(SamplingParams() if params is None else params, max_length, truncate)
+    job = Job(SamplingParams() if params is None else params, max_length, truncate, prompt_column=prompt_column)
     return run_on_new_loop(check_file(preprocessor, job, input, progress, on_error))

@@ -1,10 +1,12 @@
 """A dry run: checks every line of a file and counts its tokens, with no engine."""
 
+import dataclasses
 from collections.abc import AsyncGenerator, Callable
 from contextlib import ExitStack, aclosing
 from typing import get_args
 
 from promptwire.batch._input import FilePath
+from promptwire.batch._openai import OpenAIRow
 from promptwire.batch._records import BatchSummary, LineError, Record, add_record
 from promptwire.batch._rows import Row
 from promptwire.batch._runner import Job, in_order, progress_bar, read_input
@@ -36,12 +38,16 @@ class _PermissiveEngine:
 class _CheckingWorker(BridgeWorker):
     """A worker that checks each row and generates nothing."""
 
-    async def run_row(self, row: Row, job: Job) -> Record:
-        params = _without_extra_args(row.params)
-        inputs = await self.bridge.check(
-            row.prompt, params, max_length=job.prompt_limit, truncate=job.truncate
-        )
-        return Record("", row.line, prompt_tokens=len(ids_of(prompt_side(inputs))))
+    async def run_row(self, row: Row | OpenAIRow, job: Job) -> Record:
+        prompts = row.request.prompts if isinstance(row, OpenAIRow) else [row.prompt]
+        params = _without_extra_args(row.request.params if isinstance(row, OpenAIRow) else row.params)
+        count = 0
+        for prompt in prompts:
+            inputs = await self.bridge.check(
+                prompt, params, max_length=job.prompt_limit, truncate=job.truncate
+            )
+            count += len(ids_of(prompt_side(inputs)))
+        return Record("", row.line, prompt_tokens=count)
 
 
 def _without_extra_args(params: SamplingParams) -> SamplingParams:
@@ -56,7 +62,7 @@ async def check_file(
     progress: bool,
     on_error: Callable[[LineError], object] | None,
 ) -> BatchSummary:
-    job = Job(_without_extra_args(job.params), job.max_length, job.truncate)
+    job = dataclasses.replace(job, params=_without_extra_args(job.params))
     summary = BatchSummary()
     async with AsyncBridge(preprocessor, engine=_PermissiveEngine()) as bridge:
         with ExitStack() as stack:

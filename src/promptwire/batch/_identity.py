@@ -54,6 +54,9 @@ def identity(bridge: AsyncBridge) -> dict[str, object]:
         "max_model_len": model.max_model_len,
         "engine": bridge.capabilities.name,
         "dtype": check_dtype(options.get("dtype") or "auto"),
+        # `None` is also what a resume file means by leaving a setting out.
+        "logprobs_mode": "processed" if options.get("logprobs_mode") == "processed" else None,
+        "policy_version": bridge.policy_version,
         "engine_options": _option_digests(engine_options or {}),
     }
 

@@ -1,4 +1,4 @@
-"""Reads an input file line by line, in memory that does not grow with the file."""
+"""Reads JSON Lines or Parquet line by line, in memory that does not grow with the file."""
 
 import gzip
 import hashlib
@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import BinaryIO, NamedTuple, TypeAlias, cast
 
+from promptwire.batch._parquet import MAGIC, parquet_lines
 from promptwire.inputs import InputError
 
 FilePath: TypeAlias = str | os.PathLike[str]
@@ -32,6 +33,8 @@ class Line(NamedTuple):
     """Counted from 1, blank lines included, as an editor shows it."""
     text: str | None
     """`None` for a line that is longer than the limit."""
+    is_table_row: bool = False
+    """It comes from a table, where a null stands for a key that the row lacks."""
 
 
 class InputFile:
@@ -58,12 +61,15 @@ class InputFile:
 
     def lines(self) -> Iterator[Line]:
         """The lines that are not blank, from the start. Only one pass may run at a time."""
+        self._file.seek(0)
+        is_table = self._file.read(len(MAGIC)) == MAGIC
         try:
-            for number, line in enumerate(_bounded_lines(self._text()), 1):
+            texts = parquet_lines(self._file, self.name) if is_table else _bounded_lines(self._text())
+            for number, line in enumerate(texts, 1):
                 if self._size_and_mtime() != self._stat:
                     raise InputError(f"{self.name} changed while it was being read")
                 if line is None or line.strip(_BLANK):
-                    yield Line(number, line and line.rstrip(_BLANK))
+                    yield Line(number, line and line.rstrip(_BLANK), is_table)
         except (UnicodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise InputError(f"{self.name} is damaged or cut short: {error}") from None
 

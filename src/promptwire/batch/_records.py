@@ -8,6 +8,7 @@ from promptwire.engine_bridge import Output, Result
 from promptwire.inputs._json import dump, encode
 
 VERSION = 1
+OPENAI_ID_PREFIX = "batch_req_"
 _MAX_KEPT_ERRORS = 100
 
 
@@ -63,7 +64,7 @@ def add_record(summary: BatchSummary, record: Record) -> BatchSummary:
 
 
 def result_record(line: int, label: Mapping[str, object], result: Result) -> Record:
-    """The record of a reply. `label` holds the line's `id`, if it has one."""
+    """The record of a reply. `label` holds the line's `id` and `columns`, if it has them."""
     outputs = [_output_fields(output) for output in result.outputs]
     prompt_tokens = len(result.prompt_token_ids)
     generated_tokens = sum(len(output.token_ids) for output in result.outputs)
@@ -81,15 +82,16 @@ def result_record(line: int, label: Mapping[str, object], result: Result) -> Rec
 
 
 def error_record(line: int, label: Mapping[str, object], error: Exception) -> Record:
-    """The record of a bad line.
-
-    An error that a missing library caused is raised again instead: the line is valid, and must
-    run when the user has installed the library and resumes.
-    """
-    if isinstance(error.__cause__, ModuleNotFoundError):
-        raise error
+    """The record of a bad line."""
+    raise_if_library_is_missing(error)
     fields = {"error": {"type": type(error).__name__, "message": str(error)}}
     return Record(dump({"version": VERSION, "line": line, **label, **fields}), line, str(error))
+
+
+def raise_if_library_is_missing(error: Exception) -> None:
+    """Such a line is valid, and must run when the user has installed the library and resumes."""
+    if isinstance(error.__cause__, ModuleNotFoundError):
+        raise error
 
 
 def read_record(tree: object) -> Record | None:
@@ -100,6 +102,19 @@ def read_record(tree: object) -> Record | None:
                 return Record("", line, str(message))
             case {"line": int(line), "prompt_tokens": int(prompt), "generated_tokens": int(reply)}:
                 return None if "error" in tree else Record("", line, None, prompt, reply)
+    return _read_openai_record(tree)
+
+
+def _read_openai_record(tree: object) -> Record | None:
+    match tree:
+        case {"id": str(name), "response": {"body": body}}:
+            if not (number := name.removeprefix(OPENAI_ID_PREFIX)).isdecimal():
+                return None
+            match body:
+                case {"error": {"message": message}}:
+                    return Record("", int(number), str(message))
+                case {"usage": {"prompt_tokens": int(prompt), "completion_tokens": int(reply)}}:
+                    return Record("", int(number), None, prompt, reply)
     return None
 
 
@@ -109,7 +124,9 @@ def _output_fields(output: Output) -> dict[str, object]:
         finish_reason=output.finish_reason,
         stop_reason=output.stop_reason,
         message=output.message,
+        parse_errors=[{"kind": e.kind, "text": e.text} for e in output.parse_errors] or None,
         token_ids=output.token_ids,
+        policy_versions=output.policy_versions,
         logprobs=output.logprobs,
         top_logprobs=_with_text_keys(output.top_logprobs),
     )

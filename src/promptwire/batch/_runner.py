@@ -2,9 +2,11 @@
 
 import asyncio
 import sys
+import threading
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Collection, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack, aclosing
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -16,7 +18,7 @@ from promptwire.batch._records import BatchSummary, Record, add_record
 from promptwire.inputs import EngineError, InputError, SamplingParams
 from promptwire.inputs._json import encode_params
 from promptwire.inputs._system.concurrency import cancel_all
-from promptwire.inputs._values import describe
+from promptwire.inputs._values import check_name, describe
 from promptwire.preprocess._prepare import Side, budget_for
 
 if TYPE_CHECKING:
@@ -40,12 +42,15 @@ class Job:
     skip_lines: Collection[int] = ()
     leaves_room: bool = False
     """Set if `max_length` is the whole context. The bridge then truncates to fit the reply too."""
+    prompt_column: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.params, SamplingParams):
             raise InputError(
                 f"the parameters must be a SamplingParams, not {describe(self.params)}"
             )
+        if self.prompt_column is not None:
+            check_name(self.prompt_column, "prompt_column")
         # The bridge checks these two only after its engine has started, which can take minutes.
         budget_for(1, self.max_length, self.truncate)
 
@@ -60,6 +65,7 @@ class Job:
             "sampling_params": encode_params(self.params, "sampling_params"),
             "max_length": self.max_length,
             "truncate": self.truncate,
+            "prompt_column": self.prompt_column,
         }
 
 
@@ -113,8 +119,21 @@ async def run(
 
 
 async def read_input(stack: ExitStack, path: FilePath) -> InputFile:
-    """Open the input on a thread, because that reads the whole file. `stack` closes it."""
-    return await asyncio.to_thread(stack.enter_context, open_input(path))
+    """Open the input on a thread, because that reads the whole file. `stack` closes it.
+
+    It is a daemon thread, since Ctrl-C must not wait for a pipe that stays open.
+    """
+    opened: Future[InputFile] = Future()
+    opened.set_running_or_notify_cancel()
+
+    def read() -> None:
+        try:
+            opened.set_result(stack.enter_context(open_input(path)))
+        except Exception as error:
+            opened.set_exception(error)
+
+    threading.Thread(target=read, name="promptwire-batch-input", daemon=True).start()
+    return await asyncio.wrap_future(opened)
 
 
 def progress_bar(total: int, done: int, progress: bool | str) -> "tqdm[NoReturn]":

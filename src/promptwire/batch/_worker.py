@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from promptwire.batch._identity import identity
 from promptwire.batch._input import Line
+from promptwire.batch._openai import OpenAIRow, openai_error_record, openai_record
 from promptwire.batch._records import Record, error_record, result_record
 from promptwire.batch._rows import Row, read_row
 from promptwire.batch._runner import Job
@@ -38,10 +39,17 @@ class BridgeWorker:
         try:
             return await self.run_row(row, job)
         except (InputError, UnsupportedError) as error:
+            if isinstance(row, OpenAIRow):
+                return openai_error_record(row.line, row.custom_id, error)
             return error_record(row.line, row.label, error)
 
-    async def run_row(self, row: Row, job: Job) -> Record:
+    async def run_row(self, row: Row | OpenAIRow, job: Job) -> Record:
         """Generate the reply to a row. Every error is raised."""
+        if isinstance(row, OpenAIRow):
+            results = await self.bridge.complete_batch(
+                row.request.prompts, row.request.params, max_length=job.prompt_limit, truncate=job.truncate
+            )
+            return await asyncio.to_thread(openai_record, row, results, self.bridge.preprocessor)
         result = await self.bridge.complete(
             row.prompt, row.params, max_length=job.prompt_limit, truncate=job.truncate
         )

@@ -79,7 +79,7 @@ def read_transformers(root: Root) -> ModelSettings:
     )
     if model.device_map.partition(":")[0] in ("cpu", "cuda", "mps"):
         settings.device = model.device_map
-    elif "device_map" in model.given():
+    else:
         options = {"transformers": {"device_map": model.device_map}}
         settings.engine_settings.append(EngineSetting("model.device_map", options))
     settings.mark_unused(NO_EFFECT, *(f"pipeline_kwargs.{name}" for name in batching))

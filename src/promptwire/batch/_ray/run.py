@@ -1,6 +1,7 @@
 """A batch run on a Ray cluster."""
 
 import logging
+import math
 import os
 from collections.abc import Awaitable, Iterator, Mapping
 from contextlib import aclosing, contextmanager
@@ -16,6 +17,8 @@ from promptwire.batch._records import BatchSummary
 from promptwire.engine_bridge import AsyncBridge, BridgeOptions
 from promptwire.inputs import EngineError, InputError, SamplingParams
 from promptwire.inputs._values import check_int
+
+_PARALLELISMS = ("tensor", "pipeline", "data", "prefill_context")
 
 
 def run_batch(
@@ -63,7 +66,8 @@ def run_batch(
         actors = check_int(actors, "actors", 1, 2**16)
     with _connected(address):
         gpus = ray.cluster_resources().get("GPU", 0)
-        count, resources = placement(gpus, bridge_options, actors, actor_options or {})
+        most = max(node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"])
+        count, resources = placement(gpus, bridge_options, actors, actor_options or {}, most)
         pool = ActorPool(model, bridge_options, count, checked.concurrency, resources)
         return run_on_new_loop(_then_close(checked.run(pool, input, output), pool))
 
@@ -74,20 +78,32 @@ async def _then_close(run: Awaitable[BatchSummary], pool: ActorPool) -> BatchSum
 
 
 def placement(
-    gpus: float, bridge: BridgeOptions, actors: int | None, given: Mapping[str, Any]
+    gpus: float, bridge: BridgeOptions, actors: int | None, given: Mapping[str, Any], node_gpus: float | None = None
 ) -> tuple[int, Mapping[str, object]]:
-    """The number of actors for a cluster with this many GPUs, and the Ray options of each."""
-    uses_gpus = (
-        gpus > 0
-        and bridge.get("engine", "auto") in ("auto", "transformers", "vllm")
-        and str(bridge.get("device") or "cuda").startswith("cuda")
-    )
-    engine = bridge.get("engine_options") or {}
-    needed = engine.get("tensor_parallel_size", 1) * engine.get("pipeline_parallel_size", 1)
-    resources = {"num_cpus": 1, "num_gpus": needed if uses_gpus else 0, **given}
+    """The number of actors for a cluster with this many GPUs, and the Ray options of each.
+
+    `node_gpus` is the most that one node has, if that is not all of them.
+    """
+    needed = _gpus_needed(bridge, node_gpus or gpus) if gpus else 0
+    resources = {"num_cpus": 1, "num_gpus": needed, **given}
     if actors is None:
         actors = max(1, int(gpus / resources["num_gpus"])) if resources["num_gpus"] else 1
     return actors, resources
+
+
+def _gpus_needed(bridge: BridgeOptions, node_gpus: float) -> float:
+    engine, options = bridge.get("engine", "auto"), bridge.get("engine_options") or {}
+    is_local = isinstance(engine, str) and ":" not in engine
+    devices = options.get("device_map") or str(bridge.get("device") or "auto")
+    if not is_local or devices in ("cpu", "mps"):
+        return 0
+    if isinstance(devices, Mapping):
+        # The actor sees only its own GPUs, numbered from 0.
+        names = [str(device) for device in devices.values() if str(device) not in ("cpu", "disk")]
+        return max((int(name.removeprefix("cuda").lstrip(":") or 0) + 1 for name in names), default=0)
+    if "device_map" in options and not str(devices).startswith("cuda"):
+        return node_gpus
+    return math.prod(float(options.get(f"{kind}_parallel_size", 1)) for kind in _PARALLELISMS)
 
 
 @contextmanager
