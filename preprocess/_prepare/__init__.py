@@ -53,5 +53,6 @@ __all__ = [
     "restore",
     "rewind",
     "row_prompt",
-    "table_rows", "without_nulls",
+    "table_rows",
+    "without_nulls",
 ]

@@ -12,7 +12,7 @@ from promptwire.inputs._errors import EngineError, UnsupportedError
 CLOSED = "the bridge is closed"
 
 _T = TypeVar("_T")
-_UNWIND_SECONDS = 10
+_UNWIND_SECONDS = 60
 
 
 class _Job(Generic[_T]):

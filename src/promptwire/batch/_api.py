@@ -5,7 +5,7 @@ from typing import Unpack
 
 from typing_extensions import TypedDict
 
-from promptwire.batch._blocking import run_on, run_on_new_loop
+from promptwire.batch._blocking import run_on_new_loop
 from promptwire.batch._check import check_file
 from promptwire.batch._input import FilePath
 from promptwire.batch._records import BatchSummary, LineError
@@ -100,7 +100,7 @@ def run_batch(
         raise InputError(
             f"run_batch takes a Bridge, not {describe(bridge)}; an AsyncBridge has run_batch_async"
         )
-    return run_on(bridge, run_batch_async(bridge.async_bridge, input, output, params, **options))
+    return bridge.run(run_batch_async(bridge.async_bridge, input, output, params, **options))
 
 
 async def run_batch_async(
@@ -154,5 +154,10 @@ def check_batch(
     """
     if not isinstance(preprocessor, InputPreprocessor):
         raise InputError(f"check_batch takes an InputPreprocessor, not {describe(preprocessor)}")
-    job = Job(SamplingParams() if params is None else params, max_length, truncate, prompt_column=prompt_column)
+    job = Job(
+        SamplingParams() if params is None else params,
+        max_length,
+        truncate,
+        prompt_column=prompt_column,
+    )
     return run_on_new_loop(check_file(preprocessor, job, input, progress, on_error))

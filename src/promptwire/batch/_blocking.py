@@ -1,37 +1,18 @@
-"""Runs a coroutine from blocking code, even where an event loop is running, as in a notebook."""
+"""Runs a coroutine from blocking code that has no bridge, also inside a notebook's event loop."""
 
 import asyncio
 from collections.abc import Coroutine
-from contextlib import suppress
 from typing import TypeVar
 
-from promptwire.engine_bridge import Bridge
-from promptwire.inputs import EngineError
 from promptwire.inputs._system.concurrency import LoopThread
 
 _T = TypeVar("_T")
 
 
-def run_on(loop: Bridge | LoopThread, coroutine: Coroutine[object, None, _T]) -> _T:
-    """`loop.run`, but after Ctrl-C it waits until the coroutine has closed its files."""
-    idle = asyncio.Lock()
-
-    async def work() -> _T:
-        async with idle:
-            return await coroutine
-
-    try:
-        return loop.run(work())
-    except KeyboardInterrupt:
-        with suppress(EngineError):
-            loop.run(idle.acquire())
-        raise
-
-
 def run_on_new_loop(coroutine: Coroutine[object, None, _T]) -> _T:
-    """`run_on` with an event loop that is made for this call."""
+    """After Ctrl-C this waits for the work to unwind, so that its files are free for a next run."""
     loop = LoopThread()
     try:
-        return run_on(loop, coroutine)
+        return loop.run(coroutine)
     finally:
         loop.close(lambda: asyncio.sleep(0))

@@ -40,7 +40,9 @@ class _CheckingWorker(BridgeWorker):
 
     async def run_row(self, row: Row | OpenAIRow, job: Job) -> Record:
         prompts = row.request.prompts if isinstance(row, OpenAIRow) else [row.prompt]
-        params = _without_extra_args(row.request.params if isinstance(row, OpenAIRow) else row.params)
+        params = _without_extra_args(
+            row.request.params if isinstance(row, OpenAIRow) else row.params
+        )
         count = 0
         for prompt in prompts:
             inputs = await self.bridge.check(

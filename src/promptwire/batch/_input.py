@@ -47,7 +47,7 @@ class InputFile:
         self._stat = self._size_and_mtime()
         digest = hashlib.sha256()
         first = last = ""
-        for number, text in self.lines():
+        for number, text, _ in self.lines():
             self.count += 1
             digest.update(f"{number} {text}\n".encode(errors="surrogatepass"))
             last = (text or "").lstrip()
@@ -64,7 +64,9 @@ class InputFile:
         self._file.seek(0)
         is_table = self._file.read(len(MAGIC)) == MAGIC
         try:
-            texts = parquet_lines(self._file, self.name) if is_table else _bounded_lines(self._text())
+            texts = (
+                parquet_lines(self._file, self.name) if is_table else _bounded_lines(self._text())
+            )
             for number, line in enumerate(texts, 1):
                 if self._size_and_mtime() != self._stat:
                     raise InputError(f"{self.name} changed while it was being read")

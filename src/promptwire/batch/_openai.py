@@ -9,7 +9,13 @@ from promptwire.inputs import InputError, Limits, SamplingParams
 from promptwire.inputs._json import dump
 from promptwire.inputs._values import check_keys
 from promptwire.preprocess import InputPreprocessor
-from promptwire.server import OpenAIRequest, error_body, read_chat_request, read_completion_request, response_body
+from promptwire.server import (
+    OpenAIRequest,
+    error_body,
+    read_chat_request,
+    read_completion_request,
+    response_body,
+)
 
 _READERS = {"/v1/chat/completions": read_chat_request, "/v1/completions": read_completion_request}
 
@@ -26,7 +32,9 @@ def is_openai_line(tree: Mapping[str, object]) -> bool:
     return "custom_id" in tree and ("body" in tree or "url" in tree)
 
 
-def read_openai_row(line: int, tree: Mapping[str, object], defaults: SamplingParams, limits: Limits) -> OpenAIRow:
+def read_openai_row(
+    line: int, tree: Mapping[str, object], defaults: SamplingParams, limits: Limits
+) -> OpenAIRow:
     check_keys(tree, ("custom_id", "method", "url", "body"))
     check_keys([tree.get("method", "POST")], ["POST"], noun="method")
     check_keys([url := tree.get("url")], list(_READERS), noun="url")
@@ -36,19 +44,25 @@ def read_openai_row(line: int, tree: Mapping[str, object], defaults: SamplingPar
     return OpenAIRow(line, tree["custom_id"], request)
 
 
-def openai_record(row: OpenAIRow, results: Sequence[Result], preprocessor: InputPreprocessor) -> Record:
+def openai_record(
+    row: OpenAIRow, results: Sequence[Result], preprocessor: InputPreprocessor
+) -> Record:
     """The record of a line's replies. This may block."""
     model = row.request.model or preprocessor.model.name
     body = response_body(row.request, results, preprocessor, model)
     prompt_tokens = sum(len(result.prompt_token_ids) for result in results)
     generated = sum(len(output.token_ids) for result in results for output in result.outputs)
-    return Record(_json(row.line, row.custom_id, 200, body, None), row.line, None, prompt_tokens, generated)
+    return Record(
+        _json(row.line, row.custom_id, 200, body, None), row.line, None, prompt_tokens, generated
+    )
 
 
 def openai_error_record(line: int, custom_id: object, error: Exception) -> Record:
     raise_if_library_is_missing(error)
     fields = {"code": type(error).__name__, "message": str(error)}
-    return Record(_json(line, custom_id, 400, error_body(400, str(error)), fields), line, str(error))
+    return Record(
+        _json(line, custom_id, 400, error_body(400, str(error)), fields), line, str(error)
+    )
 
 
 def _json(line: int, custom_id: object, status: int, body: object, error: object) -> str:

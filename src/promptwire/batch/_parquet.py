@@ -43,4 +43,6 @@ def _with_text_for_times(value: object) -> object:
         return [_with_text_for_times(item) for item in value]
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
-    return str(value) if isinstance(value, datetime.timedelta | decimal.Decimal | uuid.UUID) else value
+    return (
+        str(value) if isinstance(value, datetime.timedelta | decimal.Decimal | uuid.UUID) else value
+    )

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple, cast
 
 from promptwire.batch._input import MAX_LINE_CHARS, Line
+from promptwire.batch._openai import OpenAIRow, is_openai_line, openai_error_record, read_openai_row
 from promptwire.batch._records import Record, error_record
 from promptwire.batch._runner import Job
 from promptwire.inputs import (
@@ -15,11 +16,16 @@ from promptwire.inputs import (
     UnsupportedError,
 )
 from promptwire.inputs._checks import PROMPT_KEYS
-from promptwire.inputs._json import decode, is_envelope, open_envelope, params_from_fields, parse
+from promptwire.inputs._json import (
+    TAG,
+    decode,
+    is_envelope,
+    open_envelope,
+    params_from_fields,
+    parse,
+)
 from promptwire.inputs._values import check_keys, describe, suggestion
-from promptwire.batch._openai import OpenAIRow, is_openai_line, openai_error_record, read_openai_row
 from promptwire.preprocess._prepare import row_prompt, without_nulls
-from promptwire.inputs._json import TAG
 
 _PROCESSED_TYPES = ("token", "embeds", "multimodal")
 _CHAT_COLUMNS = ("tools", "chat_template_kwargs")
@@ -57,7 +63,9 @@ def read_row(line: Line, job: Job, limits: Limits) -> Row | OpenAIRow | Record:
             tree = _prompt_in_column(tree, job.prompt_column)
         if line.is_table_row:
             tree, params = without_nulls(tree), without_nulls(params or {})
-        return Row(line.number, label, _prompt(tree, limits, line), _params(params, job.params, limits))
+        return Row(
+            line.number, label, _prompt(tree, limits, line), _params(params, job.params, limits)
+        )
     except (InputError, UnsupportedError) as error:
         if openai is not None:
             return openai_error_record(line.number, openai.get("custom_id"), error)
@@ -102,7 +110,12 @@ def _prompt(tree: object, limits: Limits, line: Line) -> Prompt | ProcessorInput
         if isinstance(value, SamplingParams):
             raise InputError("the line has sampling parameters, but no prompt")
         return value
-    if isinstance(tree, dict) and tree.get("type") not in _PROCESSED_TYPES and TAG not in tree and tree.keys() != {"encoder", "decoder"}:
+    if (
+        isinstance(tree, dict)
+        and tree.get("type") not in _PROCESSED_TYPES
+        and TAG not in tree
+        and tree.keys() != {"encoder", "decoder"}
+    ):
         # The bridge would refuse these keys too, but could not suggest what a batch line can have.
         for key in tree:
             if key in SamplingParams.__dataclass_fields__:

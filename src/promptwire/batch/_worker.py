@@ -47,7 +47,10 @@ class BridgeWorker:
         """Generate the reply to a row. Every error is raised."""
         if isinstance(row, OpenAIRow):
             results = await self.bridge.complete_batch(
-                row.request.prompts, row.request.params, max_length=job.prompt_limit, truncate=job.truncate
+                row.request.prompts,
+                row.request.params,
+                max_length=job.prompt_limit,
+                truncate=job.truncate,
             )
             return await asyncio.to_thread(openai_record, row, results, self.bridge.preprocessor)
         result = await self.bridge.complete(

@@ -112,7 +112,7 @@ def engine_options(settings: ModelSettings, engine: str | None) -> dict[str, obj
             options |= setting.options[engine]
         elif setting.changes_replies:
             raise UnsupportedError(f"{setting.key} cannot be applied: {reason}; use --engine vllm")
-        else:
+        elif setting.is_given:
             settings.mark_unused(reason, setting.key)
     if engine == "vllm" and settings.params.lora_adapter:
         options["enable_lora"] = True

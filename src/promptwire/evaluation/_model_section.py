@@ -81,7 +81,9 @@ def read_transformers(root: Root) -> ModelSettings:
         settings.device = model.device_map
     else:
         options = {"transformers": {"device_map": model.device_map}}
-        settings.engine_settings.append(EngineSetting("model.device_map", options))
+        settings.engine_settings.append(
+            EngineSetting("model.device_map", options, is_given="device_map" in model.given())
+        )
     settings.mark_unused(NO_EFFECT, *(f"pipeline_kwargs.{name}" for name in batching))
     if not samples:
         unused = [name for name in SAMPLING_FIELDS if fields.get(name) is not None]

@@ -23,6 +23,7 @@ from promptwire.evaluation._dataset_run import delete_dataset_files, reply_lengt
 from promptwire.evaluation._datasets import find_datasets, read_dataset
 from promptwire.evaluation._run_record import RunRecord
 from promptwire.inputs import InputError
+from promptwire.inputs._system import try_lock
 from promptwire.inputs._values import check_int, checks_keywords
 
 _log = logging.getLogger("promptwire")

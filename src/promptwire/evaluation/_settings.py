@@ -15,6 +15,8 @@ class EngineSetting(NamedTuple):
     """The `engine_options` that it becomes, by the engine's name."""
     changes_replies: bool = False
     """If true, it is an error that an engine lacks the setting. If false, the user gets a note."""
+    is_given: bool = True
+    """False for a default of the tool, which is not reported where it cannot apply."""
 
 
 @dataclass(kw_only=True)

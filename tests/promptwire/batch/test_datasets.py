@@ -34,7 +34,11 @@ def test_a_column_of_messages_takes_its_rows_salt(run, source, reference_tokeniz
     write_lines(source, [{"prompt": MESSAGES, "cache_salt": "s", "type": "easy", "id": 1}])
     run(engine=(engine := ScriptedEngine(echo)), prompt_column="prompt")
     ids = reference_tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
-    assert engine.requests[0].inputs == {"type": "token", "prompt_token_ids": ids, "cache_salt": "s"}
+    assert engine.requests[0].inputs == {
+        "type": "token",
+        "prompt_token_ids": ids,
+        "cache_salt": "s",
+    }
 
 
 def test_parquet_gives_the_results_of_the_same_lines_and_resumes(run, source, output):
@@ -91,8 +95,14 @@ def test_an_openai_batch_file_runs_in_that_form_and_resumes(run, source, output,
     assert [list(row) for row in results] == [["id", "custom_id", "response", "error"]] * 4
     assert [row["custom_id"] for row in results] == ["chat", "bad", "long", "text"]
     assert [row["response"]["status_code"] for row in results] == [200, 400, 400, 200]
-    assert ChatCompletion.model_validate(chat["response"]["body"]).choices[0].message.content == "Hello"
-    assert [c.text for c in Completion.model_validate(text["response"]["body"]).choices] == ["a", "b"]
+    assert (
+        ChatCompletion.model_validate(chat["response"]["body"]).choices[0].message.content
+        == "Hello"
+    )
+    assert [c.text for c in Completion.model_validate(text["response"]["body"]).choices] == [
+        "a",
+        "b",
+    ]
     assert "unknown url '/v1/embeddings'" in bad["error"]["message"]
     assert "1000000" in long["response"]["body"]["error"]["message"]
 
@@ -100,7 +110,9 @@ def test_an_openai_batch_file_runs_in_that_form_and_resumes(run, source, output,
 def test_one_ctrl_c_ends_a_run_whose_pipe_is_still_open(output):
     command = [sys.executable, "-m", "promptwire", "batch", "-", "-o", output]
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, **pipes, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
+    with subprocess.Popen(
+        command, **pipes, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    ) as process:
         # This is more than a pipe holds, so the command is reading once it has been written.
         process.stdin.write(b'"a"\n' * 2**16)
         process.stdin.flush()

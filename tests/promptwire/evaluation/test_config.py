@@ -292,3 +292,10 @@ def test_patterns_must_match_and_datasets_must_differ(tmp_path):
     (tmp_path / "b.json").write_text(json.dumps(GOOD))
     with pytest.raises(InputError, match="both have the target_dataset 'a'"):
         find_datasets([every])
+
+
+def test_the_tools_default_device_map_spreads_a_model_over_the_gpus():
+    settings = settings_of(model={"pretrained_model_name_or_path": "m"})
+    assert engine_options(settings, "transformers") == {"device_map": "auto"}
+    assert engine_options(settings, "vllm") == {}
+    assert "model.device_map" not in listed(settings)

@@ -66,7 +66,7 @@ def run_batch(
         actors = check_int(actors, "actors", 1, 2**16)
     with _connected(address):
         gpus = ray.cluster_resources().get("GPU", 0)
-        most = max(node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"])
+        most = gpus and max(n["Resources"].get("GPU", 0) for n in ray.nodes() if n["Alive"])
         count, resources = placement(gpus, bridge_options, actors, actor_options or {}, most)
         pool = ActorPool(model, bridge_options, count, checked.concurrency, resources)
         return run_on_new_loop(_then_close(checked.run(pool, input, output), pool))
@@ -78,7 +78,11 @@ async def _then_close(run: Awaitable[BatchSummary], pool: ActorPool) -> BatchSum
 
 
 def placement(
-    gpus: float, bridge: BridgeOptions, actors: int | None, given: Mapping[str, Any], node_gpus: float | None = None
+    gpus: float,
+    bridge: BridgeOptions,
+    actors: int | None,
+    given: Mapping[str, Any],
+    node_gpus: float | None = None,
 ) -> tuple[int, Mapping[str, object]]:
     """The number of actors for a cluster with this many GPUs, and the Ray options of each.
 
@@ -100,7 +104,9 @@ def _gpus_needed(bridge: BridgeOptions, node_gpus: float) -> float:
     if isinstance(devices, Mapping):
         # The actor sees only its own GPUs, numbered from 0.
         names = [str(device) for device in devices.values() if str(device) not in ("cpu", "disk")]
-        return max((int(name.removeprefix("cuda").lstrip(":") or 0) + 1 for name in names), default=0)
+        return max(
+            (int(name.removeprefix("cuda").lstrip(":") or 0) + 1 for name in names), default=0
+        )
     if "device_map" in options and not str(devices).startswith("cuda"):
         return node_gpus
     return math.prod(float(options.get(f"{kind}_parallel_size", 1)) for kind in _PARALLELISMS)
