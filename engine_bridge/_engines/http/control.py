@@ -4,6 +4,8 @@ import asyncio
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import cast
 
 from promptwire.engine_bridge._engines.http.errors import MalformedReplyError, RetryableError
@@ -16,7 +18,7 @@ from promptwire.engine_bridge._engines.http.servers import (
     WeightsServer,
 )
 from promptwire.engine_bridge._weights import Weights
-from promptwire.inputs import EngineError, UnsupportedError
+from promptwire.inputs import EngineError, InputError, UnsupportedError
 
 _QUIET_SECONDS = 0.1
 _MAX_DRAIN_SECONDS = 10.0
@@ -53,6 +55,7 @@ class PoolControl:
                 "a server loads weights only from a folder that it can read; "
                 "call save_pretrained, and pass that folder"
             )
+        await asyncio.to_thread(_check_one_checkpoint, weights.folder)
         await asyncio.to_thread(self._pool.model.check_weights, weights)
         await _on_all(self._check_member(*pair) for pair in self._pool.up().items())
         self._targets = await self._pool.connect_all()
@@ -82,13 +85,15 @@ class PoolControl:
 
     async def sleep(self) -> None:
         async def sleep(member: Member, server: Server) -> None:
+            self._sleepers[member] = server  # First, because a sleep that fails may still pause it.
             await cast(SleepingServer, server).sleep()
-            self._sleepers[member] = server
 
         try:
             await self._on_reachable(await self._pool.connect_all(), sleep)
         except Exception:
-            await self.wake()
+            with suppress(EngineError):
+                await self.wake()
+            self._sleepers.clear()
             raise
 
     async def wake(self) -> None:
@@ -123,6 +128,17 @@ class PoolControl:
                 self._pool.mark_down(member, server, error)
 
         await _on_all(attempt(*pair) for pair in servers.items())
+
+
+def _check_one_checkpoint(folder: Path) -> None:
+    """Only model.safetensors is checked if it exists, but a server reads the other files too."""
+    files = {path.name for path in folder.glob("*.safetensors")}
+    files |= {path.name for path in folder.glob("*.safetensors.index.json")}
+    if "model.safetensors" in files and (others := sorted(files - {"model.safetensors"})):
+        raise InputError(
+            f"{folder} has {others[0]} beside model.safetensors, and a server may load either; "
+            "save the model to an empty folder"
+        )
 
 
 async def _on_all(calls: Iterable[Awaitable[None]]) -> None:

@@ -1,10 +1,11 @@
 """New weights, sleep and cache resets on a pool, some of whose servers fail."""
 
 import asyncio
+import shutil
 
 import pytest
 
-from promptwire import EngineError, InputPreprocessor, SamplingParams, UnsupportedError
+from promptwire import EngineError, InputError, InputPreprocessor, SamplingParams, UnsupportedError
 from promptwire.engine_bridge._engines.http import pool as _pool
 from support.mock_server import continuation, status, until
 from support.tiny import save_tiny_llama
@@ -58,6 +59,17 @@ async def test_one_server_without_the_routes_refuses_the_update_for_all(
     with pytest.raises(UnsupportedError, match="VLLM_SERVER_DEV_MODE=1"):
         await bridge.update_weights(folder)
     assert able.label == "default"
+
+
+async def test_a_folder_with_the_index_of_an_earlier_save_is_refused(
+    dev_server, connect, folder, tmp_path
+):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "model.safetensors.index.json").write_text("{}")
+    server = await dev_server()
+    with pytest.raises(InputError, match="index.json beside model.safetensors"):
+        await (await connect(server)).update_weights(tmp_path)
+    assert server.label == "default"
 
 
 async def test_a_paused_request_does_not_time_out_and_unread_ids_keep_their_version(

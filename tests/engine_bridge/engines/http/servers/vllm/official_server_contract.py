@@ -16,6 +16,7 @@ from fastapi import FastAPI
 from vllm.config import DeviceConfig, ModelConfig
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
+from vllm.entrypoints.rl.factories import register_rl_api_routers
 from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest
 from vllm.entrypoints.scale_out.token_in_token_out.serving import ServingTokens
 from vllm.entrypoints.serve import register_vllm_dev_api_routers
@@ -102,6 +103,7 @@ def test_generate_knows_and_carries_every_field(body_for, stream):
 async def test_the_dev_routes_make_the_calls_that_we_mean():
     app = FastAPI()
     register_vllm_dev_api_routers(app)
+    register_rl_api_routers(app)
     llm = app.state.engine_client = mock.create_autospec(AsyncLLM, instance=True)
     llm.get_weight_version.return_value = "default"
     llm.collective_rpc.return_value = [None]
