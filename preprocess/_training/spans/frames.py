@@ -167,8 +167,10 @@ class Frames:
         choices = [f"{re.escape(token)}\n*" for token in closing]
         choices += map(re.escape, ends.stop_tokens - closing)
         token = "|".join(sorted(choices, key=len, reverse=True)) or "(?!)"
+        # Any other token after the first opens the next message, such as a tool's result.
         eos = self._template.tokenizer.reference.eos_token
-        further = f"{token}|{re.escape(str(eos))}" if eos else token
+        later = [f"{re.escape(text)}\n*" for text in ends.answer.closing_tokens]
+        further = "|".join([*later, *([re.escape(str(eos))] if eos else [])]) or "(?!)"
         return re.compile(f"(?:{token})(?: *(?:{further}))*")
 
     def _chat_ending_with(self, role: str, text: str) -> list[Message]:

@@ -93,7 +93,10 @@ class _Cutter:
             return stop
         for ending, length in endings:
             if text.endswith(ending, start, stop):
-                return stop - len(ending) + length
+                cut = stop - len(ending)
+                # The token that opens the results ends only a call that has no end of its own.
+                has_ended = following == "tool" and self._frames.last_end(text, start, cut) == cut
+                return cut if has_ended else cut + length
         # The next header may hold a name or the tools, which the made-up chats cannot know.
         if (end := self._frames.last_end(text, start, stop)) is not None:
             return end
