@@ -74,13 +74,14 @@ def extend(
     reply follows the chunk. The other options are those of `Pipeline.prepare`.
     """
     _require_decoder_only(pipeline)
-    before = context.head
     limit = pipeline.model.max_model_len if limit is None else limit
-    budget = budget_for(limit, max_length, truncate, context.length)
     with pipeline.rollback_on_error():
         request, plugin = pipeline.run_plugin(checked, "")
         if is_pair(request):
             raise decoder_only_error("")
+        if context.chat is not None and not context.chat.has_begun and "messages" not in request:
+            context = _write_preamble(pipeline, context)
+        before, budget = context.head, budget_for(limit, max_length, truncate, context.length)
         salt = _session_salt(context, request.get("cache_salt"))
         request = request.copy()
         if salt is not None:
@@ -166,6 +167,13 @@ def restore(
         raise budget.exceeded(length, "the session", "load it with a larger max_model_len")
     salted = with_salt(inputs.copy(), cache_salt)
     return Context(recheck_content(pipeline, salted, "inputs", with_tensors), cache_salt, chat)
+
+
+def _write_preamble(pipeline: Pipeline, context: Context) -> Context:
+    """Render the system messages that outlasted all turns, for a chunk that is not a chat."""
+    if context.chat is None or not context.chat.preamble:
+        return Context(context.head, context.cache_salt)
+    return extend(pipeline, context, {"messages": []}, generate=False)[0]
 
 
 def _require_decoder_only(pipeline: Pipeline) -> None:

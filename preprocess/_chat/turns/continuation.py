@@ -19,6 +19,7 @@ from promptwire.preprocess._chat.render import (
     TurnEnd,
     after_sentinel,
     append_text,
+    text_of,
     with_arguments,
 )
 from promptwire.preprocess._chat.turns.checks import (
@@ -84,8 +85,25 @@ def text_after_message(state: ChatState, chunk: Chunk) -> str:
             f"the chat template ends a {history[-1]['role']} message with {ending!r} when it is "
             f"the last, but not when a {role} message follows; send both in one chunk"
         )
+    check_calls_are_known(text, chunk.path)
     check_real_replies_agree(earlier, chunk, text[len(ending) :], TurnEnd())
     return text[len(ending) :]
+
+
+def pair_further_results(history: tuple[Entry, ...], chunk: Chunk) -> tuple[Entry, ...]:
+    """The history, with its last reply's calls under the ids of results that come a chunk later."""
+    earlier = list(itertools.takewhile(lambda e: e.message["role"] == "tool", reversed(history)))
+    index = len(history) - len(earlier) - 1
+    if not earlier or index < 0 or not chunk.messages or history[index].reply is None:
+        return history
+    entry, result_id = history[index], chunk.messages[0].get("tool_call_id")
+    if not result_id or "tool_calls" not in entry.message:
+        return history
+    results = [*(result.message for result in reversed(earlier)), *chunk.messages]
+    calls = answered_calls(entry.message, results)
+    dummy = chunk.template.end_tokens.dummy_reply(text_of(entry.message), calls, _DUMMY_TEXT)
+    real = entry.parsed and _real_message(chunk.template, entry.parsed, dummy)
+    return (*history[:index], entry._replace(message=dummy, parsed=real), *history[index + 1 :])
 
 
 def text_to_withhold(template: ChatTemplate, messages: Sequence[Message], options: Options) -> str:

@@ -8,6 +8,7 @@ from promptwire.inputs._checks import CheckedChat
 from promptwire.preprocess._chat.render import Chunk, ModelTemplates, text_of
 from promptwire.preprocess._chat.replies import ReplyParser
 from promptwire.preprocess._chat.turns.continuation import (
+    pair_further_results,
     text_after_message,
     text_after_reply,
     text_to_withhold,
@@ -82,7 +83,8 @@ def _render(
     if not state.has_begun:
         return state.preamble, chunk.render([entry.message for entry in state.preamble])
     if state.reply is None:
-        return state.history, text_after_message(state, chunk)
+        history = pair_further_results(state.history, chunk)
+        return history, text_after_message(dataclasses.replace(state, history=history), chunk)
     open_entry = Entry({"role": "assistant"}, reply=state.reply, options=-1)
     parsed = reply_message(chunk.template, parser, state, open_entry, eos_ids)
     text, entry = text_after_reply(state, state.reply, parsed, chunk)

@@ -67,8 +67,9 @@ def with_ids_of(dummy: Message, reply: Message) -> Message:
     calls, answered = reply.get("tool_calls", []), dummy.get("tool_calls", [])
     if not calls or len(calls) > len(answered):
         return reply
+    kept = [None, _UNKNOWN_ID, *(call["id"] for call in calls)]
     renamed = [
-        call | {"id": other["id"]} if other.get("id") not in (None, _UNKNOWN_ID) else call
+        call if other.get("id") in kept else call | {"id": other["id"]}
         for call, other in zip(calls, answered, strict=False)
     ]
     return {**reply, "tool_calls": renamed}
@@ -76,7 +77,7 @@ def with_ids_of(dummy: Message, reply: Message) -> Message:
 
 def _calls_of(reply: Message) -> list[Call]:
     return [
-        Call(str(call["id"]), str(function["name"]))
+        Call(str(call.get("id", "")), str(function["name"]))
         for call in reply.get("tool_calls", [])
         if isinstance(function := call["function"], dict)
     ]

@@ -142,6 +142,12 @@ def test_a_chat_keeps_its_system_message_and_the_latest_turns_that_fit(qwen, kep
     assert ids_of(run.context.inputs) == run.reference([*expected, user("next")], **options)
 
 
+def test_text_after_all_turns_were_dropped_follows_the_system_message(qwen):
+    run = Run(qwen).send([SYSTEM, user("a")], "b")
+    run.context = run.drop(1)
+    assert ids_of(run.send("c").context.inputs) == run.reference([SYSTEM]) + qwen.token_ids("c")
+
+
 def test_a_tool_loop_keeps_its_question_and_the_call_that_is_answered_next(qwen):
     results = [{"role": "tool", "content": f"result {i}"} for i in range(4)]
     run = Run(qwen).send([SYSTEM, user("task")], "call 0<|im_end|>")
@@ -203,3 +209,19 @@ def test_embeddings_stay_with_their_messages(qwen):
     ids = ids_of(shorter.inputs)
     assert ids == expected["prompt_token_ids"][: len(ids)]
     assert shorter.inputs["prompt_embeds"].equal(expected["prompt_embeds"][: len(ids)])
+
+
+def test_a_forced_call_is_part_of_the_reply_for_one_turn(qwen):
+    choice = {"type": "function", "function": {"name": "get_weather"}}
+    run = Run(qwen).send([user("old")], "a<|im_end|>", tools=[WEATHER_TOOL])
+    run.send([user("b")], "", tool_choice=choice)
+    call = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+    forced = qwen.tokenizer.decode(ids_of(run.context.inputs)).rpartition("assistant\n")[2]
+    assert "get_weather" in forced
+    assert call.startswith(forced)
+    run.context = append_reply(run.pipeline, run.context, qwen.token_ids(call[len(forced) :]))
+    run.send([{"role": "tool", "content": "Sunny"}], "c")
+    for context in (run.context, run.drop(run.context.length - 1)):
+        messages = messages_of(run.pipeline, context)
+        assert messages[-3]["tool_calls"][0]["function"]["arguments"] == {"city": "Oslo"}
+        assert ids_of(context.inputs) == run.reference(messages, tools=[WEATHER_TOOL])[:-2]

@@ -123,7 +123,8 @@ def test_a_call_that_its_result_follows_in_the_same_turn_stops_at_its_own_end(ta
     assert chat.send([RESULT], "b") == "[Sunny]"
 
 
-def test_results_in_another_order_get_the_numbers_of_their_calls(talk):
+@pytest.mark.parametrize("one_by_one", [False, True])
+def test_results_in_another_order_get_the_numbers_of_their_calls(talk, one_by_one):
     chat = talk(
         template(
             "{% if m.role == 'tool' %}{% for c in ns.calls %}{% if c.id == m.tool_call_id %}"
@@ -134,7 +135,8 @@ def test_results_in_another_order_get_the_numbers_of_their_calls(talk):
     )
     time = RESULT | {"name": "get_time", "tool_call_id": "other", "content": "Noon"}
     chat.send([user("a")], CALL + CALL.replace("weather", "time") + "<|end|>", **TOOLS)
-    appended = chat.send([time, RESULT], "b")
+    appended = chat.send([time]) if one_by_one else ""
+    appended += chat.send([RESULT] if one_by_one else [time, RESULT], "b")
     assert appended.startswith("#2<|start|>tool\nNoon<|end|>#1<|start|>tool\nSunny")
 
 
@@ -181,7 +183,9 @@ THOUGHT = "<think>\nwhy\n</think>\n\n"
     ("name", "reply", "following", "status"),
     [
         ("qwen2_5", QWEN_CALL, RESULT, "matches"),
+        ("qwen2_5", COMPACT, RESULT, "differs"),
         ("qwen3", f"{THOUGHT}Hello", user("b"), "rewrites_history"),
+        ("qwen3", THOUGHT + COMPACT, RESULT, "differs"),
         ("qwen3", "<think>why</think>Hello", user("b"), "differs"),
     ],
 )
