@@ -5,11 +5,8 @@ probes that follow it. So a template that counts calls, or obeys a switch in an 
 sees the messages that it depends on.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
-
-from jinja2 import nodes
 
 from promptwire.preprocess._chat.render import (
     PROBE_CALL,
@@ -19,8 +16,8 @@ from promptwire.preprocess._chat.render import (
     Options,
     after_sentinel,
 )
+from promptwire.preprocess._chat.turns.counting import may_count_far
 from promptwire.preprocess._chat.turns.entry import Entry
-from promptwire.preprocess._model import template_environment
 
 _BLOCK = 12
 _RECENT = 3
@@ -42,9 +39,8 @@ def advance(
     """The window after a turn. It starts at a later assistant's message once a block is full."""
     if len(history) - window.start < _BLOCK + _RECENT or history[-1].message["role"] == "assistant":
         return window
-    has_number = any(type(value) is int for value in options.variables.values())
-    may_count = has_number or _may_count_far(template.jinja.source)
-    if may_count and not template.jinja.has_independent_messages:
+    numbers = frozenset(name for name, value in options.variables.items() if type(value) is int)
+    if may_count_far(template.jinja.source, numbers):
         return window
     candidates = range(window.start, len(history) - _RECENT)
     cuts = [i for i in candidates if history[i].message["role"] == "assistant"]
@@ -78,14 +74,3 @@ def _probe_texts(
     ]
     history = [entry.parsed or entry.message for entry in entries]
     return [after_sentinel(template.try_render([*history, *p], options, True)) for p in probes]
-
-
-@functools.lru_cache(maxsize=16)
-def _may_count_far(source: str) -> bool:
-    """Whether a template may act on a count that no probe reaches, as at every tenth message."""
-    syntax = template_environment().parse(source)
-    harmless = {
-        id(keyword.value) for keyword in syntax.find_all(nodes.Keyword) if keyword.key == "indent"
-    }
-    numbers = (node for node in syntax.find_all(nodes.Const) if type(node.value) is int)
-    return "cycle" in source or any(node.value > 2 and id(node) not in harmless for node in numbers)

@@ -32,10 +32,11 @@ def test_the_messages_rendered_for_a_turn_do_not_grow(talk, monkeypatch, is_tool
         "{{ loop.index }}",
         "{% if loop.index % 13 == 0 %}(rest){% endif %}",
         "{% if loop.index > 35 %}(long){% endif %}",
+        "{% set most = 20 %}{% set ns.n = ns.n + 1 %}{% if ns.n > most %}(long){% endif %}",
         "{% if 'loud' in m.content %}{% set ns.on = true %}{% endif %}{{ '!' if ns.on }}",
         "{% if m.role == 'system' %}{% set ns.n = ns.n + 1 %}{{ ns.n }}{% endif %}",
     ],
-    ids=["counter", "period", "threshold", "switch", "rare role"],
+    ids=["counter", "period", "threshold", "named threshold", "switch", "rare role"],
 )
 def test_a_template_that_looks_far_back_still_gets_what_it_needs(talk, mark):
     chat = talk(
