@@ -80,9 +80,7 @@ class ChatRenderer:
         options = Options(now=datetime.now()) if state is None else state.options
         chunk = read_chunk(self._templates, chat, options, self._limits, generate=generate)
         with chunk.locating_errors():
-            ids, state = turns.extend_chat(
-                self._templates, self._parser, state, chunk, chat, first, self._model.eos_token_ids
-            )
+            ids, state = turns.extend_chat(self._templates, self._parser, state, chunk, chat, first)
         return chunk.prompt(ids), state
 
     def check_can_begin(self, state: ChatState, earlier_ids: Sequence[int]) -> None:
@@ -96,8 +94,7 @@ class ChatRenderer:
 
     def reply_message(self, state: ChatState, entry: Entry) -> Message:
         """The assistant's message for an entry of a session's chat that holds a reply."""
-        template = self._templates.get(has_tools=state.tools is not None)
-        return turns.reply_message(template, self._parser, state, entry, self._model.eos_token_ids)
+        return turns.reply_message(self._parser, state, entry)
 
     def matches_template(self, state: ChatState, unexpanded_ids: Sequence[int]) -> bool:
         """Whether a session's ids decode to the template's rendering of the whole conversation."""

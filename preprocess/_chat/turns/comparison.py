@@ -122,7 +122,7 @@ def _conversations(
     parsed = [
         entry.message
         if entry.reply is None
-        else for_template(template, reply_message(template, parser, state, entry, eos_ids))
+        else for_template(template, reply_message(parser, state, entry))
         for entry in entries
     ]
     yield parsed

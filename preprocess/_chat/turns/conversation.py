@@ -10,18 +10,9 @@ from promptwire.preprocess._chat.turns.state import ChatState
 from promptwire.preprocess._chat.turns.tool_calls import with_ids_of
 
 
-def reply_message(
-    template: ChatTemplate,
-    parser: ReplyParser,
-    state: ChatState,
-    entry: Entry,
-    eos_ids: Sequence[int],
-) -> Message:
+def reply_message(parser: ReplyParser, state: ChatState, entry: Entry) -> Message:
     """The parsed message of an entry's reply, with the call ids that the tool messages use."""
-    reply = entry.reply or Reply()
-    parsed = parser.try_parse(reply.prefix, reply.ids, state.all_options[entry.options].tools)
-    if parsed is None:
-        return {"role": "assistant", "content": reply_text(template, reply, eos_ids)}
+    parsed = parser.message(entry.reply or Reply(), state.all_options[entry.options])
     return with_ids_of(entry.message, cast(Message, parsed))
 
 

@@ -24,8 +24,11 @@ def may_count_far(source: str, number_variables: frozenset[str]) -> bool:
     if not _names(syntax).isdisjoint({"cycle", "cycler"}):
         return True
     flows = list(_flows(syntax))
-    # A value that is computed from itself is a counter.
-    counts = {"messages", "loop"}.union(*(targets & _names(value) for targets, value in flows))
+    counts = {"messages", "loop"}
+    for targets, value in flows:
+        if isinstance(value, nodes.BinExpr) or value.find(nodes.BinExpr):
+            # A value that is computed from itself is a counter.
+            counts |= targets & _names(value)
     numbers = set(number_variables)
 
     def is_count(node: nodes.Node) -> bool:

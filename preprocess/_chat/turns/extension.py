@@ -1,7 +1,6 @@
 """One chat turn of a session: the ids to append, and the state after them."""
 
 import dataclasses
-from collections.abc import Sequence
 
 from promptwire.inputs import InputError
 from promptwire.inputs._checks import CheckedChat
@@ -29,7 +28,6 @@ def extend_chat(
     chunk: Chunk,
     chat: CheckedChat,
     first: bool,
-    eos_ids: Sequence[int],
 ) -> tuple[list[int], ChatState]:
     """The ids that a session appends for a chunk, and the new state. See `ChatRenderer.extend`."""
     template, encoder = chunk.template, chunk.template.encoder
@@ -40,7 +38,7 @@ def extend_chat(
             "this session was begun with another chat template; open the model with that "
             "one, and give any tools with the first turn"
         )
-    history, text = _render(parser, state, chunk, eos_ids)
+    history, text = _render(parser, state, chunk)
     all_options, window = state.all_options, state.window
     if chunk.options != state.options:
         all_options, window = (*all_options, chunk.options), Window()
@@ -49,6 +47,10 @@ def extend_chat(
     if reply is not None and chunk.continue_final:
         final = entries.pop()
         reply = reply._replace(continued=final.given or final.message)
+    elif reply is not None and chunk.tool_choice != "auto":
+        forced = parser.forced_opening(chunk, text)
+        text += forced
+        reply = Reply(reply.prompt, template.controls.unmask(forced), tool_choice=chunk.tool_choice)
     history += tuple(entries)
     window = advance(window, template, history, chunk.options)
     if reply is None and not chunk.generate:
@@ -76,9 +78,7 @@ def extend_chat(
     )
 
 
-def _render(
-    parser: ReplyParser, state: ChatState, chunk: Chunk, eos_ids: Sequence[int]
-) -> tuple[tuple[Entry, ...], str]:
+def _render(parser: ReplyParser, state: ChatState, chunk: Chunk) -> tuple[tuple[Entry, ...], str]:
     """The history before the chunk, with any reply that it ends, and the chunk's masked text."""
     if not state.has_begun:
         return state.preamble, chunk.render([entry.message for entry in state.preamble])
@@ -86,7 +86,7 @@ def _render(
         history = pair_further_results(state.history, chunk)
         return history, text_after_message(dataclasses.replace(state, history=history), chunk)
     open_entry = Entry({"role": "assistant"}, reply=state.reply, options=-1)
-    parsed = reply_message(chunk.template, parser, state, open_entry, eos_ids)
+    parsed = reply_message(parser, state, open_entry)
     text, entry = text_after_reply(state, state.reply, parsed, chunk)
     return (*state.history, entry), text
 
