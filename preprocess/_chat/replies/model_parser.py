@@ -110,11 +110,6 @@ class ReplyParser:
         prompt_ids = [*self._tokenizer.encode(before, add_special_tokens=False), *turn.ids]
         return cast(ParsedMessage, self.for_turn(turn, options, prompt_ids).parse(()).message)
 
-    def try_parse(
-        self, prefix: str, ids: Sequence[int], tools: list[dict[str, object]] | None
-    ) -> ParsedMessage | None:
-        return self.message(_PromptTurn(prefix, ids=ids), Options(tools))
-
     def forced_opening(self, chunk: Chunk, text: str) -> str:
         """The masked text that makes the model write the call that `tool_choice` asks for, or "".
 

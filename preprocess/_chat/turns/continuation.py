@@ -35,7 +35,7 @@ from promptwire.preprocess._chat.turns.tool_calls import (
     Call,
     answered_calls,
     check_calls_are_known,
-    with_ids_of,
+    with_arguments_of,
 )
 
 _DUMMY_TEXT = "..."
@@ -142,10 +142,7 @@ def _real_message(template: ChatTemplate, parsed: Message, dummy: Message) -> Me
     if len(parsed.get("tool_calls", ())) != len(dummy["tool_calls"]):
         return None
     # Some templates move the text beside a call to after its result, which rewrites history.
-    real = for_template(template, {**with_ids_of(dummy, parsed), "content": ""})
-    if "id" not in dummy["tool_calls"][0]:
-        real["tool_calls"] = [{k: v for k, v in c.items() if k != "id"} for c in real["tool_calls"]]
-    return real
+    return for_template(template, {**with_arguments_of(parsed, dummy), "content": ""})
 
 
 def _text_after_rendering(history: list[Message], options: Options, chunk: Chunk) -> str:

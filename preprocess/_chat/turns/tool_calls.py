@@ -75,6 +75,17 @@ def with_ids_of(dummy: Message, reply: Message) -> Message:
     return {**reply, "tool_calls": renamed}
 
 
+def with_arguments_of(reply: Message, dummy: Message) -> Message:
+    """A parsed reply whose calls keep only their arguments. Ids and names are the dummy's."""
+    calls = [
+        other | {"function": function | {"arguments": parsed["arguments"]}}
+        for call, other in zip(reply["tool_calls"], dummy["tool_calls"], strict=True)
+        if isinstance(parsed := call["function"], dict)
+        and isinstance(function := other["function"], dict)
+    ]
+    return {**reply, "tool_calls": calls}
+
+
 def _calls_of(reply: Message) -> list[Call]:
     return [
         Call(str(call.get("id", "")), str(function["name"]))

@@ -161,7 +161,12 @@ def test_a_tools_name_cannot_become_a_control_token(talk):
 @pytest.mark.parametrize(
     ("template", "reply", "chunk", "cause"),
     [
-        ("gemma4", GEMMA_CALL, {"messages": [{"role": "tool", "content": "a"}]}, "give 'name'"),
+        (
+            "gemma4",
+            "?<|tool_response>",
+            {"messages": [{"role": "tool", "content": "a"}]},
+            "give 'name'",
+        ),
         ("gemma4", "No<turn|>", {"messages": [RESULT]}, "ended its turn with <turn"),
         ("glm4moe", "a<|user|>", {"messages": [RESULT]}, "before a tool message; send a user"),
         ("glm4moe", "a<|observation|>", {"messages": [user("b")]}, "the result of its tool call"),
