@@ -147,11 +147,11 @@ class Run:
         self.word, self.sampled = word, ending
 
     def outcome(self):
-        """Whether the session is the template's own text. A session must not claim it wrongly."""
+        """Whether the session is the template's own text, which the session must also know."""
         before, word, _ = self.judge.render(self.messages, self.tools).rpartition(self.word)
         is_equal = self.text() == before + word + self.sampled
-        assert is_equal or not self.session.matches_template
-        return "equal" if self.session.matches_template else "missed" if is_equal else "other"
+        assert self.session.matches_template == is_equal
+        return "equal" if is_equal else "other"
 
 
 async def three_turns(run, *, cut_short=False, reasoning=False):

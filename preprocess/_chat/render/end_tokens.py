@@ -166,10 +166,13 @@ class EndTokens:
         last, middle = "".join(controls.split(last)[2 * own_tokens + 1 :]), middle[start:].lstrip()
         end = self._turn_end(last, middle, self.inner_tokens)
         if end.stop_tokens - self.answer.stop_tokens:
-            # If the next turn's start can stop the model, a token between two calls must not.
             calls = self.dummy_reply("", [PROBE_CALL, ("probe0001", PROBE_CALL[1])], SENTINEL)
-            between = self._render([self._question, calls]).split(SENTINEL)[1:-1]
-            inner = self.inner_tokens.union(controls.find("".join(between)))
+            *before, after = self._render([self._question, calls]).split(SENTINEL)
+            if stops := self.answer.stop_tokens.intersection(controls.find(after)[-1:]):
+                # The template forgets to end a turn with one call, but the model does end it.
+                return TurnEnd(end.closing_tokens, min(stops), stops)
+            # If the next turn's start can stop the model, a token between two calls must not.
+            inner = self.inner_tokens.union(controls.find("".join(before[1:])))
             end = later if (later := self._turn_end(last, middle, inner)).stop_tokens else end
         shared_stops = self.answer.stop_tokens.intersection(end.closing_tokens)
         return end._replace(stop_tokens=end.stop_tokens | shared_stops)

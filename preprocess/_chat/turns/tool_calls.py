@@ -28,7 +28,7 @@ def answered_calls(reply: Message, messages: Sequence[Message]) -> list[Call]:
     calls = _calls_of(reply)
     if not calls:
         # The order of calls in an unknown format shows in where the reply names them.
-        text = text_of(reply)
+        text = f"{reply.get('reasoning_content', '')}{text_of(reply)}"
         results.sort(
             key=lambda result: text.find(
                 result.id if result.id and result.id in text else result.name

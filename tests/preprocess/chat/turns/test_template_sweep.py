@@ -68,5 +68,5 @@ async def test_the_counts_reach_the_targets_and_are_those_in_the_docs(sweep):
 
     page = (Path(__file__).parents[4] / "docs" / "chat-sessions.md").read_text(encoding="utf-8")
     for count in counts:
-        row = (count[outcome] for outcome in ("equal", "other", "missed", "refused"))
-        assert "| {} | {} | {} | {} |".format(*row) in page, counts
+        row = (count[outcome] for outcome in ("equal", "other", "refused"))
+        assert "| {} | {} | {} |".format(*row) in page, counts

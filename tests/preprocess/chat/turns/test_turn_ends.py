@@ -201,3 +201,15 @@ def test_a_generation_prompt_that_history_lacks_counts_as_a_rewrite(talk):
     chat = talk(template(PLAIN, prompt="<|start|>assistant\n(thinking)\n"))
     chat.send([user("a")], "b<|end|>")
     assert chat.status() == "rewrites_history"
+
+
+def test_a_call_ends_as_an_answer_does_where_only_a_single_call_is_left_open(talk):
+    closer = "{% if (m.tool_calls or []) | length != 1 %}<|end|>{% endif %}"
+    chat = talk(template(PLAIN.replace("<|end|>", closer)))
+    assert chat.stops_at([user("a")], f"{CALL}<|end|>", **TOOLS) == f"{CALL}<|end|>"
+    assert chat.send([RESULT], "b").startswith("<|start|>tool\nSunny")
+
+
+def test_with_tools_an_end_token_that_comes_before_every_call_does_not_stop(talk):
+    chat = talk(template(PLAIN.replace("CALLS", "{{ '<|end|>' if m.tool_calls }}CALLS")))
+    assert chat.stops_at([user("a")], f"<|end|>{CALL}</s>", **TOOLS) == f"<|end|>{CALL}</s>"
