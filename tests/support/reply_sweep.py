@@ -45,6 +45,51 @@ CASES = {
 }
 
 
+def template_with(calls):
+    """A template that writes an assistant's calls, which it names `calls`, in this way."""
+    return (
+        "{{ tools | length if tools }}{% for m in messages %}<|turn|>{{ m.role }}:{{ m.content }}"
+        "{% if m.tool_calls %}{% set calls = m.tool_calls | map(attribute='function') | list %}"
+        + calls
+        + "{% endif %}<|over|>{% endfor %}"
+        + "{% if add_generation_prompt %}<|turn|>assistant:{% endif %}"
+    )
+
+
+# Shapes of calls that none of trl's templates has.
+OWN_TEMPLATES = {
+    "list": template_with("<|use|>{{ calls | tojson }}<|used|>"),
+    "name as key": template_with(
+        '<|use|>[{% for c in calls %}{"{{ c.name }}": {{ c.arguments | tojson }}}'
+        "{{ ', ' if not loop.last }}{% endfor %}]<|used|>"
+    ),
+    "numbered": template_with(
+        "{% for c in calls %}<|use|>fn.{{ c.name }}:{{ loop.index }}<|with|>"
+        "{{ c.arguments | tojson }}<|used|>{% endfor %}"
+    ),
+    "arguments as text": template_with(
+        '{% for c in calls %}<|use|>{"tool": "{{ c.name }}", "input": '
+        "{{ c.arguments | tojson | tojson }}}<|used|>{% endfor %}"
+    ),
+    "words": template_with(
+        "{% for c in calls %}{{ '\\n' }}Action: {{ c.name }}{{ '\\n' }}Input: "
+        "{{ c.arguments | tojson }}{% endfor %}"
+    ),
+    "escaped xml": template_with(
+        '{% for c in calls %}<use tool="{{ c.name }}">{% for k, v in c.arguments.items() %}'
+        '<arg name="{{ k }}">{{ (v if v is string else v | tojson) | e }}</arg>{% endfor %}'
+        "</use>{% endfor %}"
+    ),
+    "nested xml": "{% macro xml(v) %}{% if v is mapping %}{% for k, x in v.items() %}<{{ k }}>"
+    "{{ xml(x) }}</{{ k }}>{% endfor %}{% elif v is string %}{{ v }}{% elif v is sequence %}"
+    "{% for x in v %}<li>{{ xml(x) }}</li>{% endfor %}{% else %}{{ v | tojson }}{% endif %}"
+    "{% endmacro %}"
+    + template_with(
+        "{% for c in calls %}<|use|>{{ c.name }}<|with|>{{ xml(c.arguments) }}<|used|>{% endfor %}"
+    ),
+}
+
+
 class Model:
     """A template with a tokenizer of bytes, and the replies that it would have a model write."""
 

@@ -1,12 +1,11 @@
 """One model's reply formats, and the parser or the forced call for each of its prompts."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple, Protocol, cast
 
-from promptwire.inputs import InputError
-from promptwire.inputs._checks import CheckedChat, CheckedToolChoice
+from promptwire.inputs._checks import CheckedChat
 from promptwire.preprocess._chat.render import (
     ChatTemplate,
     Chunk,
@@ -15,8 +14,9 @@ from promptwire.preprocess._chat.render import (
     Options,
     text_of,
 )
-from promptwire.preprocess._chat.replies.derive import ID, NAME, derive_format, fingerprint
-from promptwire.preprocess._chat.replies.format import CallStart, ReplyFormat
+from promptwire.preprocess._chat.replies.derive import derive_format, fingerprint
+from promptwire.preprocess._chat.replies.forced_call import call_opening, is_forced
+from promptwire.preprocess._chat.replies.format import ReplyFormat
 from promptwire.preprocess._chat.replies.parser import PromptReplyParser
 from promptwire.preprocess._chat.replies.response_template import with_response_template
 from promptwire.preprocess._chat.replies.schema import schemas_of
@@ -25,7 +25,6 @@ from promptwire.preprocess._parsed import ParsedMessage
 
 _CONTEXT_IDS = 64
 _MAX_FORMATS = 32
-_FORCED_CALL_ID = "call00000"
 
 
 class OpenTurn(Protocol):
@@ -70,9 +69,8 @@ class ReplyParser:
         options = Options(None if choice == "none" else chat.get("tools"), variables)
         tail = self._tokenizer.decode(prompt_ids[-_CONTEXT_IDS:], skip_special_tokens=False)
         turn, last = _PromptTurn(tail, tool_choice=choice), chat["messages"][-1]
-        if choice and _is_forced(choice):
-            start = self._call_start(options, "tool_choice")
-            turn = _PromptTurn(prefill=_fill(start.plain, start, choice, options, "tool_choice"))
+        if choice and is_forced(choice):
+            turn = _PromptTurn(prefill=call_opening(self._format(options), choice, options))
         elif continues and last["role"] == "assistant" and not self._format(options).is_plain:
             text = text_of(last)
             turn = _PromptTurn("", text if tail[-1:].isspace() else text.rstrip(), continued=last)
@@ -91,11 +89,14 @@ class ReplyParser:
         end = max(len(prompt_ids) - len(turn.ids), 0)
         skips = skip_special_tokens and reply_format.is_plain and not reply_format.unknown_call_tag
         reasoning = turn.continued and turn.continued.get("reasoning_content")
+        parses_calls, schemas = turn.tool_choice != "none", schemas_of(options.tools)
+        # This compiles the rules now, and not on the event loop.
+        reply_format.rules_for(calls=parses_calls, has_tools=bool(schemas))
         return PromptReplyParser(
             template=self._template(options),
             format=reply_format,
-            schemas=schemas_of(options.tools),
-            parses_calls=turn.tool_choice != "none",
+            schemas=schemas,
+            parses_calls=parses_calls,
             skipped_ids=self._tokenizer.special_ids if skips else frozenset(),
             context_ids=tuple(prompt_ids[max(end - _CONTEXT_IDS, 0) : end]),
             in_reasoning=reply_format.opens_reasoning(turn.prompt),
@@ -118,21 +119,15 @@ class ReplyParser:
         Raises:
             InputError: The template has no known way to force that call.
         """
-        if not _is_forced(chunk.tool_choice):
+        if not is_forced(chunk.tool_choice):
             return ""
-        path, options = chunk.path.removesuffix("messages") + "tool_choice", chunk.options
-        start = self._call_start(options, path)
-        is_open = self._format(options).opens_reasoning(text)
-        opening = start.after_reasoning if is_open else start.plain
-        mask = chunk.template.controls.mask
-        return _fill(opening, start, chunk.tool_choice, options, path, mask)
-
-    def _call_start(self, options: Options, path: str) -> CallStart:
-        if start := self._format(options).call_start:
-            return start
-        raise InputError(
-            f"{path} asks for a call, but the chat template shows no format for calls that name "
-            'their tool; use "auto", or structured outputs'
+        return call_opening(
+            self._format(chunk.options),
+            chunk.tool_choice,
+            chunk.options,
+            prompt=text,
+            path=chunk.path.removesuffix("messages") + "tool_choice",
+            mask=chunk.template.controls.mask,
         )
 
     def _template(self, options: Options) -> ChatTemplate:
@@ -171,32 +166,3 @@ class ReplyParser:
     @cached_property
     def _builtin_template(self) -> Mapping[str, object] | None:
         return builtin_response_template(self._tokenizer.reference, self._model.config)
-
-
-def _is_forced(choice: CheckedToolChoice) -> bool:
-    return choice not in ("auto", "none")
-
-
-def _fill(
-    opening: str,
-    start: CallStart,
-    choice: CheckedToolChoice,
-    options: Options,
-    path: str,
-    mask: Callable[[str], str] = str,
-) -> str:
-    """An opening up to the tool's name, or with the name if the choice gives it."""
-    names = (
-        list(schemas_of(options.tools)) if isinstance(choice, str) else [choice["function"]["name"]]
-    )
-    before, _, after = opening.partition(NAME)
-    text = before.replace(ID, _FORCED_CALL_ID)
-    if not isinstance(choice, str) or not start.forces_call:
-        if len(names) != 1:
-            raise InputError(
-                f'{path} is "required", but in this chat template a call starts with its tool\'s '
-                "name, so only a named function can be forced; name one"
-            )
-        text += (NAME + after.partition(ID)[0]).replace(NAME, mask(names[0]))
-    # Most tokenizers join a space to the word after it, which the model is to choose.
-    return text.rstrip(" ")

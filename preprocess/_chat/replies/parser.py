@@ -76,6 +76,10 @@ class ReplyStream:
     def finish(self, token_ids: Sequence[int], text: str | None = None) -> ReplyParts:
         """What the last ids add, with all that was held back. `text` is the whole visible text."""
         self._feed(token_ids)
+        if text is not None and token_ids and self._pieces and self._pieces[-1][1]:
+            token = self._pieces[-1][0]
+            if not text.endswith(token):
+                self.scanner.last_token_start = self.scanner.cursor.length - len(token)
         self._feed_piece(self._detokenizer.flush(), None)
         if text is not None:
             self.scanner.visible_length = self.scanner.cursor.length - self._hidden_length(text)

@@ -58,6 +58,8 @@ class Scanner:
         self.cursor = Cursor(reply_format.controls)
         self.visible_length = sys.maxsize
         """Where a stop string cut the text. Markers and calls still count beyond it."""
+        self.last_token_start = sys.maxsize
+        """Where the last token starts, if it is special. It ended the reply, so it is no text."""
         self.errors: list[ParseError] = []
         self._format, self._schemas, self._parses_calls = reply_format, schemas, calls
         self._rules = reply_format.rules_for(calls=calls, has_tools=bool(schemas))
@@ -154,7 +156,7 @@ class Scanner:
     def _add_section(self, section: Section) -> None:
         if section.error:
             self.errors.append(section.error)
-            self._on_content(section.error.text)
+            self._write_content(self._cut(section.error.text, self.visible_length))
             return
         self._has_parts = True
         for key, value in section.fields.items():
@@ -170,16 +172,19 @@ class Scanner:
             function = {"name": name, "arguments": arguments}
             self._calls.append({"id": call_id, "type": "function", "function": function})
 
-    def _visible(self, text: str) -> str:
-        """The part of the text just consumed that no stop string has cut."""
-        hidden = self.cursor.offset - self.visible_length
+    def _cut(self, text: str, end: int) -> str:
+        """The part of the text just consumed that lies before this offset."""
+        hidden = self.cursor.offset - end
         return text if hidden <= 0 else text[: max(len(text) - hidden, 0)]
 
     def _on_reasoning(self, text: str) -> None:
-        self.write_reasoning(self._visible(text))
+        self.write_reasoning(self._cut(text, min(self.visible_length, self.last_token_start)))
 
     def _on_content(self, text: str) -> None:
-        content, text = self._content, self._visible(text)
+        self._write_content(self._cut(text, min(self.visible_length, self.last_token_start)))
+
+    def _write_content(self, text: str) -> None:
+        content = self._content
         if not content.pieces and text.strip():
             text, content.spaces = "".join(content.spaces) + text, []
             text = text.lstrip() if self._has_parts else text.removeprefix(self._format.padding[0])

@@ -63,12 +63,11 @@ class Schema:
         with suppress(Mismatch):
             value = decode(text)
             name = _TYPE_NAMES[type(value)]
-            is_whole = isinstance(value, int | float) and value == int(value)
             if name != "string" and (name in types or not types):
                 return value
             if name == "integer" and "number" in types:
                 return value
-            if isinstance(value, float) and is_whole and "integer" in types:
+            if isinstance(value, float) and value.is_integer() and "integer" in types:
                 return int(value)
             if name == "integer" and value in (0, 1) and types == {"boolean"}:
                 return bool(value)

@@ -72,6 +72,7 @@ class CallGaps:
         if self.next is not None and self._layout.head and not _is_distinct(self.next):
             # In a list of objects any object is a call, whatever the order of its keys.
             yield Rule((self.next + self._layout.head[:1]).marker(), syntax.read, Place.AFTER_CALL)
+        # Each trigger was made with a placeholder for its action, since the syntax needs them all.
         for rule in (*found, *(rule for rule, _ in variants)):
             yield rule._replace(action=syntax.read)
         if header := self._header_fields():
@@ -120,7 +121,7 @@ class CallGaps:
             recipient = self.first[: len(self.first.before(NAME)) + 1]
             marker = Marker(
                 rf"(?:{field.pattern()}{SPACE})?{recipient.pattern()}(?![\w.:/-])"
-                rf"[^{{\n]{{0,80}}?{last.pattern()}"
+                rf"(?:[\w ]|<[^<>\s]{{1,40}}>){{0,60}}?{last.pattern()}"
             )
             yield Rule(marker, Action.SKIP, Place.BETWEEN_PARTS), marker
         elif not self.first and (head := self._layout.head):

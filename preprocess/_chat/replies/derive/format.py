@@ -63,6 +63,7 @@ def derive_format(
             candidate = dataclasses.replace(without_calls, call_rules=tuple(gaps.rules(turn_ends)))
             if _parses_calls(candidate, probes):
                 return dataclasses.replace(candidate, call_start=gaps.start(candidate))
+    # With no format for calls, a tag that only calls have is the sign of one in a reply.
     answer = probes.gap(probes.text(ANSWER) or "").atoms
     tags = (a for a in probes.gap(probes.raw_call_text()).atoms if is_tag(a) and a not in answer)
     return dataclasses.replace(

@@ -15,7 +15,7 @@ _ATOM = re.compile(r"(<[^<>\s\ue000-\ue006]{1,40}>|\[/?[A-Z][A-Z_ ]{2,40}\]|\w+|
 # Whitespace in a marker is bounded, so that a stream never holds back much text for one.
 SPACE = r"\s{0,32}"
 _GROUPS = {NAME: "name", ID: "id", KEY: "key"}
-_QUOTED = r'[^\n"<>/][^\n"<>]{0,127}'
+_QUOTED = r'[^\n"<>/|][^\n"<>]{0,127}'
 _BARE_NAME = r"[\w.:/-]{1,128}"
 _BARE_KEY = r"[\w$@][\w$@. -]{0,127}"
 

@@ -80,6 +80,12 @@ def test_a_stop_string_is_no_part_of_the_content(qwen, reasoning):
     assert result.message["content"] == "One"
 
 
+def test_a_special_stop_token_is_no_part_of_the_content(qwen):
+    stop = qwen.tokenizer.convert_tokens_to_ids("<|im_start|>")
+    result = reply_to(qwen, ASK, "<think>a</think>One<|im_start|>two", stop_token_ids=[stop])
+    assert result.message["content"] == "One"
+
+
 def test_a_parsed_message_can_be_sent_back(qwen):
     result = reply_to(qwen, ASK, f"<think>\nLook.\n</think>\n\n{QWEN_CALL}<|im_end|>")
     again = qwen.token_ids(
