@@ -12,6 +12,7 @@ US = "promptwire"
 VLLM = "vLLM"
 VLLM_FAST = "vLLM + fastokens"
 TRANSFORMERS = "transformers"
+RENDERERS = "renderers"
 BARE = "bare fastokens"
 
 Messages = list[dict[str, str]]
@@ -25,6 +26,9 @@ class Promptwire:
 
     def batch(self, texts: list[str]) -> Any:
         return self.pre.preprocess_batch(texts)
+
+    def prompt(self, prompt: Any) -> Any:
+        return self.pre.preprocess(prompt)
 
     def chat(self, messages: Messages) -> Any:
         return self.pre.preprocess({"messages": messages})
@@ -50,6 +54,9 @@ class Vllm:
 
     def batch(self, texts: list[str]) -> Any:
         return self._renderer.render_cmpl([{"prompt": text} for text in texts])
+
+    def prompt(self, prompt: Any) -> Any:
+        return self._renderer.render_cmpl([prompt])[0]
 
     def chat(self, messages: Messages) -> Any:
         return self._renderer.render_chat([messages], self._chat_params)[1][0]
@@ -78,6 +85,17 @@ class Transformers:
         return self._call(text=text, images=[image], return_tensors="pt")["input_ids"][0].tolist()
 
 
+class Renderers:
+    def __init__(self, model: str) -> None:
+        from renderers import create_renderer
+        from transformers import AutoTokenizer
+
+        self.renderer = create_renderer(AutoTokenizer.from_pretrained(model))
+
+    def chat(self, messages: Messages) -> Any:
+        return self.renderer.render_ids(messages, add_generation_prompt=True)
+
+
 class BareFastokens:
     """Lists of ids with no check at all: a floor, not a peer."""
 
@@ -97,6 +115,7 @@ _CLASSES = {
     VLLM: Vllm,
     VLLM_FAST: Vllm,
     TRANSFORMERS: Transformers,
+    RENDERERS: Renderers,
     BARE: BareFastokens,
 }
 

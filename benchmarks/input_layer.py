@@ -9,6 +9,7 @@ from typing import NamedTuple
 from benchmarks.contenders import (
     BARE,
     BERT,
+    RENDERERS,
     SMOLLM,
     SMOLVLM,
     T5,
@@ -41,7 +42,7 @@ CASES = {
         Case("500 prompts that share 2,000 words", "shared", SMOLLM, (*_PEERS, BARE), 1.8),
     ),
     "chat": (
-        Case("A chat of 50 turns, whole at each turn", "chat", SMOLLM, _PEERS, 2),
+        Case("A chat of 50 turns, whole at each turn", "chat", SMOLLM, (*_PEERS, RENDERERS), 2),
         Case("The same chat as a session", "session", SMOLLM, (_WHOLE_CHAT,), 1),
     ),
     "families": (

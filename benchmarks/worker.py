@@ -13,6 +13,7 @@ ROOT = Path(__file__).resolve().parent.parent
 # Every contender runs here, on the same versions of transformers, tokenizers and torch.
 PYTHON = str(ROOT / ".venv-vllm" / "bin" / "python")
 ENVIRONMENT = {
+    "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "src"), str(ROOT / ".engines" / "peers")]),
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_CPU_KVCACHE_SPACE": "2",

@@ -33,3 +33,16 @@ install() {
   ) >&2
   echo "$stamp" >"$venv/.installed-$name"
 }
+
+# install_folder NAME PYTHON: installs requirements/NAME.txt, without what it depends on, into
+# .engines/NAME, unless nothing has changed. The stamp comes last, so an interrupted run starts over.
+install_folder() {
+  local folder=$root/.engines/$1 list=$root/requirements/$1.txt stamp
+  stamp=$(cksum <"$list")
+  [ "$(cat "$folder/stamp" 2>/dev/null)" != "$stamp" ] || return 0
+
+  echo "Installing requirements/$1.txt into .engines/$1" >&2
+  rm -rf "$folder"
+  "$2" -m pip install --quiet --disable-pip-version-check --no-deps --target "$folder" -r "$list" >&2
+  echo "$stamp" >"$folder/stamp"
+}

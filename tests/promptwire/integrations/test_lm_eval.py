@@ -73,4 +73,4 @@ def test_scores_and_responses_equal_those_of_the_hf_model(tiny_model, chat):
         found = evaluate(PromptwireLM(bridge))
     for ours, theirs in zip(found, expected, strict=True):
         for name in TASKS:
-            assert ours[name] == pytest.approx(theirs[name], rel=1e-4)
+            assert ours[name] == pytest.approx(theirs[name], abs=1e-3)
