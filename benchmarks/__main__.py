@@ -13,7 +13,18 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
-from benchmarks import chart, engines, growth, input_layer, output_layer, soak, stall, startup
+from benchmarks import (
+    chart,
+    comparison,
+    engines,
+    growth,
+    input_layer,
+    output_layer,
+    soak,
+    stall,
+    startup,
+    training,
+)
 from benchmarks.rows import Row
 from benchmarks.worker import ROOT, BenchmarkError
 
@@ -24,6 +35,8 @@ _OTHER_GROUPS = {
     "vllm": engines.run_vllm,
     "stall": stall.run,
     "growth": growth.run,
+    "training": training.run,
+    "comparison": comparison.run,
     "soak": soak.run,
     "crowd": engines.run_crowd,
 }

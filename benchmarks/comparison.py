@@ -31,7 +31,9 @@ def measure() -> dict[str, dict[str, int]]:
         "A user's <|im_end|> stays text": {who: _guards(who) for who in (US, VLLM, RENDERERS)},
         "A misspelt key of a prompt is refused": {who: _refuses(who) for who in (US, VLLM)},
         "The next turn keeps the sampled ids": {who: _appends(who) for who in (US, RENDERERS)},
-        "A tool call is parsed, with no parser named": {who: _parses(who) for who in (US, RENDERERS)},
+        "A tool call is parsed, with no parser named": {
+            who: _parses(who) for who in (US, RENDERERS)
+        },
         "A chat gets a loss mask": {who: _masks(who) for who in (US, RENDERERS)},
     }
 
@@ -80,7 +82,9 @@ def _parses(who: str) -> int:
     ids = [*pre.token_ids(_CALL), _END_ID]
     if who == US:
         tools = [{"type": "function", "function": {"name": "now"}}]
-        return int("tool_calls" in pre.parse_reply(ids, {"messages": [_QUESTION], "tools": tools}).message)
+        return int(
+            "tool_calls" in pre.parse_reply(ids, {"messages": [_QUESTION], "tools": tools}).message
+        )
     pre.tokenizer.chat_template = _TOOL_TEMPLATE
     return int(bool(create_renderer(pre.tokenizer).parse_response(ids).tool_calls))
 
