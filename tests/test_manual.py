@@ -2,6 +2,8 @@
 
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,20 +14,35 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 BLOCK = re.compile(r"^(<!-- needs: .*? -->\n+)?```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
-)
-def test_a_pages_code_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+CODE_PAGES = [page for page in PAGES if BLOCK.search(page.read_text())]
+
+
+def code_of(page, *, with_needs):
+    """A page's blocks as one script. Each line keeps its number in the page."""
     text, lines = page.read_text(), []
     for block in BLOCK.finditer(text):
-        compile(block[2], str(page), "exec")
-        if not block[1]:
-            # Each line keeps its number in the page, for the traceback.
+        if with_needs or not block[1]:
             lines += [""] * (text.count("\n", 0, block.start(2)) - len(lines))
             lines += block[2].splitlines()
+    return "\n".join(lines)
+
+
+@pytest.mark.slow
+def test_the_manuals_code_and_the_examples_pass_mypy_strict(tmp_path):
+    for page in CODE_PAGES:
+        name = f"page_{page.stem.replace('-', '_')}.py"
+        (tmp_path / name).write_text(code_of(page, with_needs=True))
+    command = [sys.executable, "-m", "mypy", *tmp_path.iterdir(), *ROOT.glob("examples/*.py")]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize("page", CODE_PAGES, ids=lambda page: page.name)
+def test_a_pages_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    compile(code_of(page, with_needs=True), str(page), "exec")
     script = tmp_path / "page.py"
-    script.write_text("\n".join(lines))
+    script.write_text(code_of(page, with_needs=False))
     names = runpy.run_path(str(script), run_name="__main__")
     for name, test in names.items():
         if name.startswith("test_"):

@@ -173,7 +173,12 @@ class Planner:
         parser = None
         if prepared.is_chat and params.max_tokens != 0:
             prompt_ids = ids_of(decoder_side(inputs))
-            parser = self._pipeline.chat.reply_parser(prompt_ids, prepared.chat_prompt, chat_state)
+            parser = self._pipeline.chat.reply_parser(
+                prompt_ids,
+                prepared.chat_prompt,
+                chat_state,
+                skip_special_tokens=params.skip_special_tokens,
+            )
         special_stops = SpecialStops(self._special_texts if params.stop else {}, params)
         return Plan(prepared, inputs, params, requests, special_stops, parser, streaming)
 
