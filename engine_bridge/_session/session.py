@@ -107,7 +107,8 @@ class AsyncSession(SessionRecord):
         async def run() -> ProcessorInputs:
             planner = await self._planner(streaming=False)
             inputs = (await off_loop(planner.plan_turn, call)).plan.inputs
-            return copy_tree(inputs, "the context", state.host.checker.limits)
+            inputs = copy_tree(inputs, "the context", state.host.checker.limits)
+            return inputs
 
         return run()
 

@@ -67,7 +67,8 @@ class PromptwireLM(TemplateLM):
         if add_special_tokens is None:
             prefix = str(self.tokenizer.decode(self.prefix_token_id))
             add_special_tokens = not string.startswith(prefix)
-        return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
+        ids = self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
+        return list(ids)
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
