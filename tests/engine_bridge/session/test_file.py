@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -110,3 +111,21 @@ async def test_a_failed_save_leaves_the_earlier_file(pre, tmp_path, monkeypatch)
         with pytest.raises(OSError, match="session.json"):
             bridge.session().save(path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
+
+
+async def test_a_version_2_chat_opens_with_its_segments_seed_and_versions(pre):
+    async with scripted(pre, ".") as (bridge, engine):
+        session = await bridge.load_session(DATA / "session-v2-chat.json")
+        assert [turn.segment for turn in session.turns] == [0, 0, 0, 1]
+        assert [message["content"] for message in session.messages][-3:] == [
+            "Fine.",
+            "Question 3",
+            "Fine",
+        ]
+        first, second = session.training_examples()
+        assert [v for v in first.policy_versions + second.policy_versions if v] == ["step-1"] * 4
+        assert session.fork(turns=2).token_ids == first.token_ids[:39]
+        assert (await session.resume()).message["content"] == "Fine."
+    # A seed that was saved must give the same noise in every release.
+    digest = hashlib.sha256(b"(7, None, 3, 21)").digest()
+    assert engine.requests[0].params.seed == int.from_bytes(digest[:8]) >> 1
