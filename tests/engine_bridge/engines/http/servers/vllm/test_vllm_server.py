@@ -27,6 +27,8 @@ def server(run_vllm, tiny_model, tmp_path_factory):
         *("--enable-lora", "--lora-modules", f"tuned={adapter}", "--max-num-seqs", "16"),
         # On a CPU, a request with no adapter gets the last slot's, so that slot has to be empty.
         *("--max-loras", "2"),
+        # By default JSON may have any number of blanks, and random weights write nothing else.
+        *("--structured-outputs-config", '{"backend": "guidance", "disable_any_whitespace": true}'),
         # Defaults that would change every reply, if a request left any field out.
         *("--override-generation-config", '{"top_k": 1, "repetition_penalty": 2.0}'),
     ) as server:
