@@ -19,18 +19,14 @@ find_python() {
 # install NAME: installs requirements/NAME.txt and this checkout, unless nothing has changed.
 install() {
   local name=$1 stamp
-  stamp=$(cat "$root/pyproject.toml" "$root"/requirements/{"$name",pins,data}.txt | cksum)
+  stamp=$(cat "$root/pyproject.toml" "$root"/requirements/{"$name",pins}.txt | cksum)
   stamp="$stamp $root"
   [ "$(cat "$venv/.installed-$name" 2>/dev/null)" != "$stamp" ] || return 0
 
   echo "Installing requirements/$name.txt into .venv; the first time takes a few minutes." >&2
   "$venv/bin/python" -m pip --version >/dev/null 2>&1 || "$(find_python)" -m venv --clear "$venv"
-  local pip=("$venv/bin/python" -m pip install --quiet --disable-pip-version-check)
-  (
-    cd "$root"
-    "${pip[@]}" -r "requirements/$name.txt"
-    if [ "$name" = test ]; then "${pip[@]}" --no-deps -r requirements/data.txt; fi
-  ) >&2
+  (cd "$root" && "$venv/bin/python" -m pip install --quiet --disable-pip-version-check \
+    -r "requirements/$name.txt") >&2
   echo "$stamp" >"$venv/.installed-$name"
 }
 

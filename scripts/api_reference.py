@@ -12,7 +12,16 @@ from pathlib import Path
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 MODULES = (
     *("", ".inputs", ".preprocess", ".engine_bridge", ".batch", ".ray", ".evaluation"),
-    *(".profiles", ".tgi", ".testing", ".testing.strategies", ".testing.conformance"),
+    *(
+        ".profiles",
+        ".server",
+        ".integrations.trl",
+        ".integrations.lm_eval",
+        ".tgi",
+        ".testing",
+        ".testing.strategies",
+        ".testing.conformance",
+    ),
 )
 OPENING = """# API reference
 

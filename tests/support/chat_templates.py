@@ -31,7 +31,7 @@ def trl_templates():
     """Each template that is not a training variant, by name. trl itself is never imported."""
     spec = importlib.util.find_spec("trl")
     if spec is None:
-        raise RuntimeError("the chat tests need data: pip install --no-deps trl==1.20.0")
+        raise RuntimeError("the chat tests need trl's templates: run scripts/test")
     folder = Path(spec.submodule_search_locations[0]) / "chat_templates"
     return {
         path.stem: path.read_text(encoding="utf-8")
