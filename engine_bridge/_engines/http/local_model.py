@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from promptwire.engine_bridge._protocol import LogprobsMode
 from promptwire.engine_bridge._weights import Weights
 from promptwire.inputs import InputError, UnsupportedError
 from promptwire.inputs._system import Tensor
@@ -21,12 +22,15 @@ SAMPLE_TEXT = "The quick brown fox jumps over the lazy dog, and Paris is the cap
 class LocalModel:
     """The model's sizes, tokenizer and embedding table. Creating it may block."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: Pipeline, logprobs_mode: LogprobsMode = "raw") -> None:
         self._info = pipeline.model
         self._tokenizer = pipeline.tokenizer
         self.name = self._info.name
         self.vocab_size = self._info.vocab_size
         self.hidden_size = self._info.hidden_size
+        self.end_ids = self._info.eos_token_ids
+        self.logprobs_mode = logprobs_mode
+        """The mode that the bridge asked for, for a server that can give either."""
         self.takes_images = "image" in pipeline.modalities
         text_config = self._info.config.get_text_config()
         self.has_per_layer_embeddings = bool(getattr(text_config, "hidden_size_per_layer_input", 0))

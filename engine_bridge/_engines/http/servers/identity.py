@@ -12,10 +12,17 @@ _SNAPSHOT = re.compile(r"models--[^/]*?--([^/]+)/snapshots/[^/]+$")
 _FORMAT_TAGS = re.compile(r"([-.:](gguf|ud|b?fp?(16|32)|mxfp4|[it]?q\d\w*|\d{5}-of-\d{5}))+$")
 
 
-async def find_card(client: Client, model: LocalModel, name: str | None) -> Json:
-    """The entry of /v1/models with this `name`, or with our model's name if `name` is `None`."""
+async def list_cards(client: Client) -> list[Json]:
+    """The entries of /v1/models, each of which has an `id`."""
     cards: list[Json] = required(await client.query("/v1/models"), "data", list)
-    names = [required(card, "id", str) for card in cards]
+    for card in cards:
+        required(card, "id", str)
+    return cards
+
+
+def find_card(client: Client, cards: list[Json], model: LocalModel, name: str | None) -> Json:
+    """The entry of /v1/models with this `name`, or with our model's name if `name` is `None`."""
+    names = [card["id"] for card in cards]
     served = client.sanitize(", ".join(map(repr, names))) or "nothing"
     if name is not None:
         if name in names:

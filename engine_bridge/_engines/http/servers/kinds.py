@@ -10,12 +10,12 @@ from promptwire.engine_bridge._engines.http.errors import (
 )
 from promptwire.engine_bridge._engines.http.local_model import LocalModel
 from promptwire.engine_bridge._engines.http.options import ServerOptions
-from promptwire.engine_bridge._engines.http.servers import llama_cpp, vllm
-from promptwire.engine_bridge._engines.http.servers.identity import find_card
+from promptwire.engine_bridge._engines.http.servers import llama_cpp, sglang, vllm
+from promptwire.engine_bridge._engines.http.servers.identity import find_card, list_cards
 from promptwire.engine_bridge._engines.http.servers.protocol import Server
 from promptwire.inputs import EngineError, InputError
 
-KINDS: tuple[type[Server], ...] = (vllm.VllmServer, llama_cpp.LlamaCppServer)
+KINDS: tuple[type[Server], ...] = (vllm.VllmServer, llama_cpp.LlamaCppServer, sglang.SglangServer)
 
 
 async def connect(client: Client, model: LocalModel, options: ServerOptions) -> Server:
@@ -27,7 +27,8 @@ async def connect(client: Client, model: LocalModel, options: ServerOptions) -> 
     """
     try:
         async with asyncio.timeout(options.timeout + options.connect_timeout):
-            card = await find_card(client, model, options.served_model_name)
+            cards = await sglang.with_first_name(client, await list_cards(client))
+            card = find_card(client, cards, model, options.served_model_name)
             for kind in KINDS:
                 if card.get("owned_by") == kind.owned_by:
                     return await kind.connect(client, card, model, options)

@@ -7,7 +7,7 @@ from promptwire.engine_bridge._engines.http import replies as read
 from promptwire.engine_bridge._engines.http.client import Client
 from promptwire.engine_bridge._engines.http.local_model import SAMPLE_TEXT, LocalModel
 from promptwire.engine_bridge._engines.http.replies import Json
-from promptwire.engine_bridge._engines.http.servers.identity import check_tokenizer, find_card
+from promptwire.engine_bridge._engines.http.servers.identity import check_tokenizer, find_card, list_cards
 from promptwire.inputs import EngineError
 
 # A checkpoint's vocabulary is often padded, and a converter may drop or add such rows.
@@ -27,7 +27,7 @@ async def probe(client: Client, card: Json, model: LocalModel) -> Settings:
     if "status" in card:
         # A router (--models-dir) loads the model for this request, and knows its sizes only then.
         props = await client.call(f"/props?{urlencode(named)}", None)
-        card = await find_card(client, model, card["id"])
+        card = find_card(client, await list_cards(client), model, card["id"])
     else:
         props = await client.query("/props")
     meta = read.optional(card, "meta", dict)

@@ -10,6 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from promptwire import SamplingParams
+from support.real_vllm import save_tiny_vllm_llama
+
 START_SECONDS = 400
 
 
@@ -18,6 +21,39 @@ class RunningServer:
     url: str
     process: subprocess.Popen
     log: Path
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return save_tiny_vllm_llama(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def hand_over_session(tmp_path_factory):
+    """Saves a chat on one engine, and continues each that an earlier engine has saved.
+
+    The servers run one at a time, so the files carry a session from one module to the next. The
+    function returns the names of the engines whose sessions it continued.
+    """
+    folder, params = tmp_path_factory.mktemp("sessions"), SamplingParams(temperature=0, max_tokens=6)
+    first, second = ([{"role": "user", "content": text}] for text in ("Hello", "And then?"))
+
+    def hand_over(bridge):
+        session = bridge.session()
+        session.complete({"messages": first}, params)
+        session.save(folder / bridge.capabilities.name)
+        saved = session.token_ids
+        session.complete({"messages": second}, params)
+        for path in folder.iterdir():
+            moved = bridge.load_session(path)
+            assert moved.token_ids == saved
+            moved.complete({"messages": second}, params)
+            assert moved.token_ids == session.token_ids
+            assert moved.sampled_mask == session.sampled_mask
+            assert moved.logprobs == pytest.approx(session.logprobs, abs=1e-3)
+        return {path.name for path in folder.iterdir()}
+
+    return hand_over
 
 
 @pytest.fixture(scope="session")

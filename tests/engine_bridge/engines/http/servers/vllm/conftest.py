@@ -2,12 +2,7 @@ import sys
 
 import pytest
 
-from support.real_vllm import ENVIRONMENT, save_tiny_vllm_llama
-
-
-@pytest.fixture(scope="session")
-def tiny_model(tmp_path_factory):
-    return save_tiny_vllm_llama(tmp_path_factory.mktemp("tiny"))
+from support.real_vllm import ENVIRONMENT
 
 
 @pytest.fixture(scope="session")

@@ -165,6 +165,11 @@ def test_leaving_early_aborts_the_request(bridge, server):
     assert after - settled < 30
 
 
+def test_a_session_that_sglang_saved_goes_on_with_the_same_ids(bridge, hand_over_session):
+    if "SGLang server" not in hand_over_session(bridge):
+        pytest.skip("the tests of SGLang's server, which save the session, did not run first")
+
+
 def test_a_wrong_key_is_refused_at_connection(server, bridge):
     with pytest.raises(EngineError, match="401.*api_key"):
         Bridge(bridge.preprocessor, engine=server.url, engine_options={"api_key": "sk-wrong"})
