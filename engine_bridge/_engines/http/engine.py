@@ -59,7 +59,9 @@ class ServerEngine:
                 f"a server takes ids only for a decoder-only model that generates, and "
                 f'{info.name!r} is not one; open it with engine="transformers"'
             )
-        model = await asyncio.to_thread(LocalModel, pipeline_of(setup.preprocessor), setup.logprobs_mode)
+        model = await asyncio.to_thread(
+            LocalModel, pipeline_of(setup.preprocessor), setup.logprobs_mode
+        )
         pool = await asyncio.to_thread(Pool, roots, model, options)
         try:
             return cls(pool, *await pool.open())

@@ -18,7 +18,9 @@ from support.models import CROSS_ENCODER, SMOLLM, T5
 async def test_the_kind_of_server_is_told_apart(serve, connect):
     assert (await connect(await serve("vllm"))).capabilities.name == "vLLM server"
     assert (await connect(await serve("llamacpp"))).capabilities.name == "llama.cpp server"
-    with pytest.raises(EngineError, match="is not the root of a vLLM or llama.cpp server"):
+    with pytest.raises(
+        EngineError, match="is not the root of a vLLM or llama.cpp or SGLang server"
+    ):
         await connect(await serve("someone else"))
 
 

@@ -10,6 +10,7 @@ import pytest
 from promptwire import SamplingParams
 from promptwire.engine_bridge._engines.http.options import ServerOptions
 from promptwire.engine_bridge._engines.http.servers.llama_cpp.server import LLAMA_CPP_SERVER
+from promptwire.engine_bridge._engines.http.servers.sglang.server import SGLANG_SERVER
 from promptwire.engine_bridge._engines.http.servers.vllm.probe import VLLM_SERVER
 from promptwire.engine_bridge._engines.transformers.capabilities import CAPABILITIES as TRANSFORMERS
 from promptwire.engine_bridge._engines.vllm.capabilities import CAPABILITIES as VLLM
@@ -21,6 +22,7 @@ ENGINES = {
     "vLLM": VLLM,
     "vLLM server": VLLM_SERVER,
     "llama.cpp server": LLAMA_CPP_SERVER,
+    "SGLang server": SGLANG_SERVER,
 }
 
 
@@ -56,7 +58,7 @@ def test_every_sampling_parameter_is_on_the_page():
     assert named == {field.name for field in dataclasses.fields(SamplingParams)} - {"extra_args"}
 
 
-@pytest.mark.parametrize("engine", ["vLLM", "vLLM server", "llama.cpp server"])
+@pytest.mark.parametrize("engine", ["vLLM", "vLLM server", "llama.cpp server", "SGLang server"])
 def test_the_extra_arguments_are_the_declared_ones(engine):
     cell = table("Extra arguments")[engine]["Keys of `extra_args`"]
     assert set(re.findall(r"`(\w+)`", cell)) == ENGINES[engine].extra_args

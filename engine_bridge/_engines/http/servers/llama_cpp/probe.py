@@ -7,7 +7,11 @@ from promptwire.engine_bridge._engines.http import replies as read
 from promptwire.engine_bridge._engines.http.client import Client
 from promptwire.engine_bridge._engines.http.local_model import SAMPLE_TEXT, LocalModel
 from promptwire.engine_bridge._engines.http.replies import Json
-from promptwire.engine_bridge._engines.http.servers.identity import check_tokenizer, find_card, list_cards
+from promptwire.engine_bridge._engines.http.servers.identity import (
+    check_tokenizer,
+    find_card,
+    list_cards,
+)
 from promptwire.inputs import EngineError
 
 # A checkpoint's vocabulary is often padded, and a converter may drop or add such rows.

@@ -32,7 +32,7 @@ _SEED_STEP = 0x5DEECE66D
 
 
 class Generation:
-    """The state of one reply. Creating it raises `UnsupportedError` if the server cannot make it."""
+    """The state of one reply. Creating it may raise `UnsupportedError`."""
 
     def __init__(
         self,
@@ -138,7 +138,9 @@ class Generation:
         if row[token.id] > -math.inf:
             return True
         if not self._plan.can_restart:
-            raise RetryableError(f"{self._client.url} sampled an id that its filters drop", "failed")
+            raise RetryableError(
+                f"{self._client.url} sampled an id that its filters drop", "failed"
+            )
         if self._seed is not None:  # The same seed would draw the same id here.
             self._seed = (self._seed + _SEED_STEP) % 2**63
         return False

@@ -75,6 +75,11 @@ class SglangServer:
             )
         await _check_tokenizer(client, model)
         info = await client.query("/server_info")
+        if info.get("watermark_default_enabled") or info.get("watermark_enforce_all"):
+            raise EngineError(
+                f"{client.url} watermarks its replies, which changes what is sampled; "
+                "start it without a default watermark"
+            )
         traits = ServerTraits(
             scales_logprobs=await _scales_logprobs(client, model),
             streams_deltas=bool(read.optional(info, "incremental_streaming_output", bool)),

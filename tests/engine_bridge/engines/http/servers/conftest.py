@@ -35,7 +35,10 @@ def hand_over_session(tmp_path_factory):
     The servers run one at a time, so the files carry a session from one module to the next. The
     function returns the names of the engines whose sessions it continued.
     """
-    folder, params = tmp_path_factory.mktemp("sessions"), SamplingParams(temperature=0, max_tokens=6)
+    folder, params = (
+        tmp_path_factory.mktemp("sessions"),
+        SamplingParams(temperature=0, max_tokens=6),
+    )
     first, second = ([{"role": "user", "content": text}] for text in ("Hello", "And then?"))
 
     def hand_over(bridge):

@@ -35,6 +35,7 @@ class MockSglang(MockServer):
         meta = {"output_token_logprobs": [trial], "output_top_logprobs": [[trial]]}
         answers = {
             "/server_info": lambda: self.info,
+            "/model_info": lambda: self.info,
             "/v1/tokenize": lambda: {"tokens": self.tokenizer.encode(body["prompt"])},
             "/v1/detokenize": lambda: {"text": self.tokenizer.decode(body["tokens"])},
             "/generate": lambda: {"output_ids": [5], "meta_info": meta},
@@ -91,9 +92,9 @@ async def test_it_is_recognised_also_under_the_name_of_an_updates_folder(sglang,
     server.card["id"] = "/checkpoints/step-7"
     capabilities = (await connect(server)).capabilities
     assert (capabilities.name, capabilities.max_model_len) == ("SGLang server", 2042)
+    other = await sglang(served_model_name="other", model_path="other")
+    other.card["id"] = "other"
     with pytest.raises(EngineError, match="serves 'other'"):
-        other = await sglang(served_model_name="other", model_path="other")
-        other.card["id"] = "other"
         await connect(other)
 
 
@@ -120,6 +121,11 @@ async def test_a_server_with_original_logprobs_gives_raw_ones_alone(sglang, conn
 async def test_a_seed_is_refused_where_it_would_fail_or_be_ignored(sglang, connect, info):
     with pytest.raises(UnsupportedError, match="apply seed"):
         await (await connect(await sglang(**info))).complete(PROMPT, FIVE.replace(seed=1))
+
+
+async def test_a_server_that_watermarks_is_refused(sglang, connect):
+    with pytest.raises(EngineError, match="watermarks its replies"):
+        await connect(await sglang(watermark_default_enabled=True))
 
 
 async def test_what_would_mean_something_else_is_refused_by_name(sglang, connect):

@@ -56,7 +56,9 @@ def server(run_server, tiny_model, tmp_path_factory):
         # These keep it on loopback. It would find its address by a route to a public host, and
         # torch's TCP store would listen on every interface.
         SGLANG_HOST_IP="127.0.0.1",
-        SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=(tmp_path_factory.mktemp("gloo") / "store").as_uri(),
+        SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=(
+            tmp_path_factory.mktemp("gloo") / "store"
+        ).as_uri(),
         GLOO_SOCKET_IFNAME="lo",
         HF_HUB_OFFLINE="1",
         no_proxy="127.0.0.1",
@@ -154,7 +156,7 @@ def test_top_p_is_taken_of_what_top_k_left(bridge, old):
     params = SamplingParams(n=24, max_tokens=1, temperature=3, top_k=8, top_p=0.3)
     kept = TopPLogitsWarper(0.3)(None, TopKLogitsWarper(8)(None, logits_of(old, PROMPT, [0]) / 3))
     counts = Counter(output.token_ids[0] for output in bridge.complete(PROMPT, params).outputs)
-    assert 1 < len(counts) and set(counts) <= set(kept[0].isfinite().nonzero()[:, 0].tolist())
+    assert len(counts) > 1 and set(counts) <= set(kept[0].isfinite().nonzero()[:, 0].tolist())
 
 
 @pytest.mark.parametrize("filters", [{}, {"min_p": 0.2, "top_k": 12, "top_p": 0.8}])
@@ -164,7 +166,9 @@ def test_processed_logprobs_are_those_of_the_sampled_distribution(processed, old
     scores = logits_of(old, PROMPT, result.token_ids)
     scores[:, 77] += 3
     scores /= 0.7
-    for warp in (MinPLogitsWarper(0.2), TopKLogitsWarper(12), TopPLogitsWarper(0.8)) * bool(filters):
+    for warp in (MinPLogitsWarper(0.2), TopKLogitsWarper(12), TopPLogitsWarper(0.8)) * bool(
+        filters
+    ):
         scores = warp(None, scores)
     assert result.logprobs == pytest.approx(logprobs_at(scores, result.token_ids), abs=1e-3)
     best = scores[0].log_softmax(-1).topk(14).values.tolist()
@@ -234,71 +238,70 @@ def test_an_agent_is_recorded_behind_our_openai_routes(bridge, old):
     assert example.logprobs[1:] == pytest.approx(expected.tolist(), abs=1e-3)
 
 
-class TestWeights:
-    @pytest.fixture(scope="class")
-    def new(self, old):
-        model, random = copy.deepcopy(old), torch.Generator().manual_seed(1)
-        for weight in model.parameters():
-            weight += 0.2 * torch.randn(weight.shape, generator=random)
-        return model
+@pytest.fixture(scope="module")
+def new(old):
+    model, random = copy.deepcopy(old), torch.Generator().manual_seed(1)
+    for weight in model.parameters():
+        weight += 0.2 * torch.randn(weight.shape, generator=random)
+    return model
 
-    @pytest.fixture(scope="class")
-    def new_folder(self, new, tmp_path_factory):
-        folder = tmp_path_factory.mktemp("step")
-        new.save_pretrained(folder)
-        return folder
+@pytest.fixture(scope="module")
+def new_folder(new, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("step")
+    new.save_pretrained(folder)
+    return folder
 
-    @pytest.fixture
-    async def trainer(self, server, pre, tiny_model):
-        async with AsyncBridge(pre, engine=server.url, engine_options=OPTIONS) as bridge:
-            yield bridge
-            await bridge.update_weights(tiny_model)
+@pytest.fixture
+async def trainer(server, pre, tiny_model):
+    async with AsyncBridge(pre, engine=server.url, engine_options=OPTIONS) as bridge:
+        yield bridge
+        await bridge.update_weights(tiny_model)
 
-    async def test_no_cached_state_outlives_the_weights(
-        self, trainer, server, pre, new, new_folder
-    ):
+async def test_no_cached_state_outlives_the_weights(
+    trainer, server, pre, new, new_folder
+):
+    await trainer.complete(PROMPT, GREEDY)
+    await trainer.update_weights(new_folder, version="new")
+    result = await trainer.complete(PROMPT, GREEDY)
+    assert result.cached_tokens == 0
+    assert_raw(result.logprobs, new, PROMPT, result.token_ids)
+    # The server now lists its model under the folder's name.
+    async with AsyncBridge(pre, engine=server.url) as later:
+        assert (await later.complete(PROMPT, GREEDY)).token_ids == result.token_ids
+
+async def test_running_turns_go_on_and_each_id_has_the_version_that_sampled_it(
+    trainer, old, new, new_folder
+):
+    count = 250
+    sessions = [trainer.session() for _ in range(2)]
+    # The second reply gets its raw logprobs from requests of their own.
+    streams = [
+        session.generate(PROMPT, GREEDY.replace(max_tokens=count, temperature=temperature))
+        for session, temperature in zip(sessions, (1, 0.7), strict=True)
+    ]
+    await asyncio.gather(*map(anext, streams))
+    await trainer.update_weights(new_folder, version="new")
+    for session, stream in zip(sessions, streams, strict=True):
+        async for _ in stream:
+            pass
+        ids, logprobs = session.token_ids[-count:], session.logprobs[-count:]
+        versions = session.policy_versions[-count:]
+        change = versions.index("new")
+        assert change > 0 and versions == [None] * change + ["new"] * (count - change)
+        assert_raw(logprobs[:change], old, PROMPT, ids[:change])
+        assert_raw(logprobs[change:], new, PROMPT + ids[:change], ids[change:])
+
+async def test_after_a_failed_load_nothing_is_served_until_an_update_succeeds(
+    trainer, new, new_folder, tmp_path, monkeypatch
+):
+    (served,) = trainer._lifecycle.runner.engine._pool.up().values()
+    load = served.load_weights
+    with monkeypatch.context() as patch:
+        patch.setattr(served, "load_weights", lambda _, label: load(tmp_path, label))
+        with pytest.raises(EngineError, match="failed midway"):
+            await trainer.update_weights(new_folder)
+    with pytest.raises(EngineError, match="serves nothing"):
         await trainer.complete(PROMPT, GREEDY)
-        await trainer.update_weights(new_folder, version="new")
-        result = await trainer.complete(PROMPT, GREEDY)
-        assert result.cached_tokens == 0
-        assert_raw(result.logprobs, new, PROMPT, result.token_ids)
-        # The server now lists its model under the folder's name.
-        async with AsyncBridge(pre, engine=server.url) as later:
-            assert (await later.complete(PROMPT, GREEDY)).token_ids == result.token_ids
-
-    async def test_running_turns_go_on_and_each_id_has_the_version_that_sampled_it(
-        self, trainer, old, new, new_folder
-    ):
-        count = 250
-        sessions = [trainer.session() for _ in range(2)]
-        # The second reply gets its raw logprobs from requests of their own.
-        streams = [
-            session.generate(PROMPT, GREEDY.replace(max_tokens=count, temperature=temperature))
-            for session, temperature in zip(sessions, (1, 0.7), strict=True)
-        ]
-        await asyncio.gather(*map(anext, streams))
-        await trainer.update_weights(new_folder, version="new")
-        for session, stream in zip(sessions, streams, strict=True):
-            async for _ in stream:
-                pass
-            ids, logprobs = session.token_ids[-count:], session.logprobs[-count:]
-            versions = session.policy_versions[-count:]
-            change = versions.index("new")
-            assert change > 0 and versions == [None] * change + ["new"] * (count - change)
-            assert_raw(logprobs[:change], old, PROMPT, ids[:change])
-            assert_raw(logprobs[change:], new, PROMPT + ids[:change], ids[change:])
-
-    async def test_after_a_failed_load_nothing_is_served_until_an_update_succeeds(
-        self, trainer, new, new_folder, tmp_path, monkeypatch
-    ):
-        (served,) = trainer._lifecycle.runner.engine._pool.up().values()
-        load = served.load_weights
-        with monkeypatch.context() as patch:
-            patch.setattr(served, "load_weights", lambda _, label: load(tmp_path, label))
-            with pytest.raises(EngineError, match="failed midway"):
-                await trainer.update_weights(new_folder)
-        with pytest.raises(EngineError, match="serves nothing"):
-            await trainer.complete(PROMPT, GREEDY)
-        await trainer.update_weights(new_folder)
-        result = await trainer.complete(PROMPT, GREEDY)
-        assert_raw(result.logprobs, new, PROMPT, result.token_ids)
+    await trainer.update_weights(new_folder)
+    result = await trainer.complete(PROMPT, GREEDY)
+    assert_raw(result.logprobs, new, PROMPT, result.token_ids)
