@@ -195,7 +195,7 @@ async def test_a_fault_before_the_first_token_is_retried(sglang, connect, fault)
         (reply([], "abort", {"status_code": 400, "message": "too long"}), InputError, "too long"),
         (reply(RIGHT[:3], "abort", {"message": "Aborted"}), EngineError, "broke off.*Aborted"),
         (reply(RIGHT[:3]), EngineError, "cut the reply at 3 of 5"),
-        (reply([20, 2], "stop", {"matched": "NaN happened"}), EngineError, "NaN happened"),
+        (reply([20, 21], "stop", {"matched": "NaN happened"}), EngineError, "NaN happened"),
         (reply([10**6]), EngineError, "not one of the model's"),
         (reply(completion_tokens=9), EngineError, "count of tokens"),
         (reply(output_token_logprobs=[[-1.0, 7]]), EngineError, "not those of its tokens"),

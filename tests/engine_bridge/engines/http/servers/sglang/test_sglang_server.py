@@ -245,11 +245,13 @@ def new(old):
         weight += 0.2 * torch.randn(weight.shape, generator=random)
     return model
 
+
 @pytest.fixture(scope="module")
 def new_folder(new, tmp_path_factory):
     folder = tmp_path_factory.mktemp("step")
     new.save_pretrained(folder)
     return folder
+
 
 @pytest.fixture
 async def trainer(server, pre, tiny_model):
@@ -257,9 +259,8 @@ async def trainer(server, pre, tiny_model):
         yield bridge
         await bridge.update_weights(tiny_model)
 
-async def test_no_cached_state_outlives_the_weights(
-    trainer, server, pre, new, new_folder
-):
+
+async def test_no_cached_state_outlives_the_weights(trainer, server, pre, new, new_folder):
     await trainer.complete(PROMPT, GREEDY)
     await trainer.update_weights(new_folder, version="new")
     result = await trainer.complete(PROMPT, GREEDY)
@@ -268,6 +269,7 @@ async def test_no_cached_state_outlives_the_weights(
     # The server now lists its model under the folder's name.
     async with AsyncBridge(pre, engine=server.url) as later:
         assert (await later.complete(PROMPT, GREEDY)).token_ids == result.token_ids
+
 
 async def test_running_turns_go_on_and_each_id_has_the_version_that_sampled_it(
     trainer, old, new, new_folder
@@ -290,6 +292,7 @@ async def test_running_turns_go_on_and_each_id_has_the_version_that_sampled_it(
         assert change > 0 and versions == [None] * change + ["new"] * (count - change)
         assert_raw(logprobs[:change], old, PROMPT, ids[:change])
         assert_raw(logprobs[change:], new, PROMPT + ids[:change], ids[change:])
+
 
 async def test_after_a_failed_load_nothing_is_served_until_an_update_succeeds(
     trainer, new, new_folder, tmp_path, monkeypatch
