@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from promptwire.engine_bridge import LogprobsMode
 from promptwire.inputs import SamplingParams
 from promptwire.testing.conformance._reference import Reference
 
@@ -24,6 +25,9 @@ def adjusted(
         for space in ("", " ")
     ]
     stops = {*params.stop_token_ids, *(() if params.ignore_eos else reference.end_ids)}
+    if params.allowed_token_ids:
+        allowed = list(params.allowed_token_ids)
+        scores.fill_(-torch.inf)[:, allowed] = logits[:, allowed]
     for step, row in enumerate(scores):
         before = list(reply[:step])
         for token, bias in params.logit_bias.items():
@@ -53,6 +57,20 @@ def distribution(scores: torch.Tensor, params: SamplingParams, slack: float = 0)
         covered = ranked.cumsum(-1) - ranked >= params.top_p + slack
         probs[covered.scatter(-1, order, covered)] = 0
     return probs / probs.sum(-1, keepdim=True)
+
+
+def reported_logprobs(
+    logits: torch.Tensor, params: SamplingParams, mode: LogprobsMode
+) -> torch.Tensor:
+    """The logprobs of a sampled reply that has no biases or penalties.
+
+    An id that a filter removes keeps a finite value here, since rounding may have let it through.
+    """
+    if mode == "raw":
+        return logits.log_softmax(-1)
+    scaled = logits / params.temperature
+    kept = scaled.masked_fill(distribution(logits, params) == 0, -torch.inf)
+    return scaled - kept.logsumexp(-1, keepdim=True)
 
 
 def deviation(probs: torch.Tensor, sampled: Sequence[int]) -> float:

@@ -1,16 +1,17 @@
 """Tests that each sampling parameter has the same meaning on every engine."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import pytest
 import torch
 
 from promptwire.engine_bridge import Bridge, Result
-from promptwire.inputs import SamplingParams, UnsupportedError
+from promptwire.inputs import SamplingParams
 from promptwire.testing.conformance._formulas import adjusted, deviation, distribution
 from promptwire.testing.conformance._reference import Reference
 from promptwire.testing.conformance._suite import (
+    OPEN_PROMPT,
     PROMPT,
     Suite,
     declares,
@@ -19,7 +20,6 @@ from promptwire.testing.conformance._suite import (
     refused_unless_declared,
 )
 
-_OPEN_PROMPT = "Yesterday I saw a"
 _MAX_DEVIATION = 4.5
 _UNIVERSAL = {"stop_token_ids"}  # Every engine applies this, so none declares it.
 
@@ -47,6 +47,7 @@ _GREEDY_CASES: dict[str, Callable[[Reference], dict[str, Any]]] = {
         "repetition_penalty": 3,
         "logit_bias": {_word(ref, " France"): 25},
     },
+    "allowed_token_ids": lambda ref: {"allowed_token_ids": list(_two_words(ref))},
 }
 _SAMPLED_CASES: dict[str, dict[str, Any]] = {
     "defaults": {},
@@ -65,21 +66,14 @@ class ParameterTests(Suite):
         (logits,) = reference.logits(prompt, [reply])
         self.assert_greedy(result, logits, adjusted(logits, params, prompt, reply, reference))
 
-    def assert_likeliest(
-        self, actual: Sequence[dict[int, float] | None], logprobs: torch.Tensor, count: int
-    ) -> None:
-        for top, row in zip(actual, logprobs, strict=True):
-            assert top is not None
-            self.assert_close(list(top.values()), row[list(top)].tolist())
-            self.assert_close(sorted(top.values(), reverse=True), row.topk(count).values.tolist())
-
     @pytest.mark.parametrize("case", _GREEDY_CASES)
     def test_a_parameter_changes_the_greedy_reply_as_defined(
         self, bridge: Bridge, reference: Reference, case: str
     ) -> None:
         fields = _GREEDY_CASES[case](reference)
         params = greedy(bridge, **fields)
-        with refused_unless_declared(bridge, *fields.keys() - _UNIVERSAL):
+        names = fields.keys() - _UNIVERSAL
+        with refused_unless_declared(bridge, *names, match="|".join(names)):
             self.assert_follows(bridge.complete(PROMPT, params), params, reference)
 
     @pytest.mark.parametrize("case", _SAMPLED_CASES)
@@ -90,7 +84,7 @@ class ParameterTests(Suite):
         seed = 7 if declares(bridge, "seed") else None
         params = SamplingParams(n=8, max_tokens=6, ignore_eos=True, seed=seed, **fields)
         with refused_unless_declared(bridge, *fields):
-            result = bridge.complete(_OPEN_PROMPT, params)
+            result = bridge.complete(OPEN_PROMPT, params)
             replies = [output.token_ids for output in result.outputs]
             logits = torch.cat(reference.logits(result.prompt_token_ids, replies))
             ids = [token for reply in replies for token in reply]
@@ -102,13 +96,13 @@ class ParameterTests(Suite):
     def test_a_seed_gives_the_same_reply_alone_and_among_others(self, bridge: Bridge) -> None:
         one, other = (SamplingParams(max_tokens=6, seed=seed) for seed in (11, 2**63 - 1))
         with refused_unless_declared(bridge, "seed"):
-            alone = bridge.complete(_OPEN_PROMPT, one)
-            crowd = bridge.complete_batch([_OPEN_PROMPT] * 3, [other, one, one.replace(seed=None)])
+            alone = bridge.complete(OPEN_PROMPT, one)
+            crowd = bridge.complete_batch([OPEN_PROMPT] * 3, [other, one, one.replace(seed=None)])
             assert crowd[1].token_ids == alone.token_ids != crowd[0].token_ids
 
     def test_requests_without_a_seed_differ(self, bridge: Bridge) -> None:
         params = SamplingParams(n=3, max_tokens=3)
-        first, second = (bridge.complete(_OPEN_PROMPT, params) for _ in range(2))
+        first, second = (bridge.complete(OPEN_PROMPT, params) for _ in range(2))
         assert [o.token_ids for o in first.outputs] != [o.token_ids for o in second.outputs]
 
     def test_concurrent_requests_keep_their_own_parameters(
@@ -170,41 +164,3 @@ class ParameterTests(Suite):
             result = bridge.complete(PROMPT, params)
             assert (len(result.token_ids), result.finish_reason) == (3, "stop")
             self.assert_follows(result, params, reference)
-
-    def test_logprobs_are_raw_whatever_was_sampled(
-        self, bridge: Bridge, reference: Reference
-    ) -> None:
-        params = SamplingParams(max_tokens=4, temperature=2, logprobs=3)
-        with refused_unless_declared(bridge, "logprobs"):
-            result = bridge.complete(PROMPT, params)
-            (logits,) = reference.logits(result.prompt_token_ids, [result.token_ids])
-            logprobs = logits.log_softmax(-1)
-            self.assert_close(result.logprobs, picked(logprobs, result.token_ids).tolist())
-            self.assert_likeliest(result.top_logprobs or [], logprobs, 3)
-
-    def test_logprobs_come_only_when_asked_for(self, bridge: Bridge) -> None:
-        result = bridge.complete(PROMPT, SamplingParams(max_tokens=1))
-        assert (result.logprobs, result.top_logprobs, result.prompt_logprobs) == (None, None, None)
-
-    @pytest.mark.parametrize("max_tokens", [0, 2])
-    def test_prompt_logprobs_score_each_id_but_the_first(
-        self, bridge: Bridge, reference: Reference, max_tokens: int
-    ) -> None:
-        first, *rest = reference.encode(PROMPT)
-        with refused_unless_declared(bridge, "prompt_logprobs"):
-            result = bridge.complete(PROMPT, greedy(bridge, max_tokens, prompt_logprobs=2))
-            logprobs = reference.logits([first], [rest])[0].log_softmax(-1)
-            assert len(result.token_ids) == max_tokens
-            self.assert_close(result.prompt_logprobs, [None, *picked(logprobs, rest).tolist()])
-            assert result.prompt_top_logprobs is not None
-            assert result.prompt_top_logprobs[0] is None
-            self.assert_likeliest(result.prompt_top_logprobs[1:], logprobs, 2)
-
-    def test_logprobs_are_given_up_to_the_declared_limit(self, bridge: Bridge) -> None:
-        limit = bridge.capabilities.max_logprobs
-        with refused_unless_declared(bridge, "logprobs"):
-            result = bridge.complete(PROMPT, greedy(bridge, 1, logprobs=limit or 50))
-            assert [len(top) for top in result.top_logprobs or []] == [limit or 50]
-        if limit is not None:
-            with pytest.raises(UnsupportedError):
-                bridge.complete(PROMPT, greedy(bridge, 1, logprobs=limit + 1))

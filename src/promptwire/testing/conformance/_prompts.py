@@ -10,6 +10,7 @@ from promptwire.engine_bridge import Bridge
 from promptwire.inputs import SamplingParams, TokensPrompt, UnsupportedError
 from promptwire.testing.conformance._reference import Reference
 from promptwire.testing.conformance._suite import (
+    LONG_TEXT,
     PROMPT,
     Suite,
     declares,
@@ -29,8 +30,6 @@ _TEN_PROMPTS = (
     "Hi",
     "  Two spaces, a tab\tand an emoji 🙂 walk into",
 )
-# Longer than a block of any cache that we know.
-_LONG_TEXT = " ".join(f"Line {i} is a line." for i in range(20))
 
 
 class PromptTests(Suite):
@@ -66,7 +65,7 @@ class PromptTests(Suite):
     def test_embeddings_that_differ_in_one_value_share_no_cache_entry(
         self, bridge: Bridge, reference: Reference
     ) -> None:
-        rows = reference.embed(reference.encode(_LONG_TEXT))
+        rows = reference.embed(reference.encode(LONG_TEXT))
         with refused_unless_declared(bridge, "embeds"):
             bridge.complete({"prompt_embeds": rows}, greedy(bridge, 1))
             rows[0, 0] += 5
@@ -101,7 +100,7 @@ class PromptTests(Suite):
             bridge.score("a query", ["a document"])
 
     def test_a_salt_separates_the_cache(self, bridge: Bridge, reference: Reference) -> None:
-        ids, params = reference.encode(_LONG_TEXT), greedy(bridge, 2)
+        ids, params = reference.encode(LONG_TEXT), greedy(bridge, 2)
         salt = uuid.uuid4().hex
         with refused_unless_declared(bridge, "cache_salt"):
             first, again, other = (
@@ -116,7 +115,7 @@ class PromptTests(Suite):
 
     def test_a_later_turn_reports_its_cached_context(self, bridge: Bridge) -> None:
         session = bridge.session()
-        session.complete(_LONG_TEXT, greedy(bridge, 1))
+        session.complete(LONG_TEXT, greedy(bridge, 1))
         held = len(session.token_ids)
         cached = session.complete(" And then", greedy(bridge, 1)).cached_tokens
         assert 0 < cached <= held if declares(bridge, "cached_tokens") else cached == 0

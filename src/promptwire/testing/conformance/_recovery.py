@@ -1,5 +1,7 @@
 """Tests that a bad or cancelled request does not break the engine for others."""
 
+import asyncio
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +36,7 @@ _BAD_PROMPTS: dict[str, Callable[[ModelInfo], Any]] = {
 _BAD_PARAMETERS: dict[str, Callable[[ModelInfo], dict[str, object]]] = {
     "stop_id_past_the_vocabulary": lambda model: {"stop_token_ids": [model.vocab_size]},
     "bias_past_the_vocabulary": lambda model: {"logit_bias": {model.vocab_size: 1}},
+    "allowed_id_past_the_vocabulary": lambda model: {"allowed_token_ids": [model.vocab_size]},
     "broken_regex": lambda model: {"structured_outputs": {"regex": "(a"}},
     "broken_schema": lambda model: {"structured_outputs": {"json": {"type": "no such type"}}},
     "missing_adapter": lambda model: {"lora_adapter": "/no/such/adapter"},
@@ -68,6 +71,30 @@ class RecoveryTests(Suite):
         cancelled.close()
         reply = [token for delta in [*deltas, *neighbour] for token in delta.token_ids]
         assert reply == reference.logits(ids, [reply])[0].argmax(-1).tolist()
+        self.assert_answers(bridge, reference)
+
+    def test_a_cancel_at_any_turn_of_the_loop_ends_the_request(
+        self, bridge: Bridge, reference: Reference
+    ) -> None:
+        ids = reference.encode(PROMPT)
+        params = SamplingParams(max_tokens=200, ignore_eos=True)
+
+        async def cancel_after(turns: int) -> None:
+            async with bridge.async_bridge.session() as session:
+                task = asyncio.ensure_future(session.complete(ids, params))
+                for _ in range(turns):
+                    await asyncio.sleep(0)
+                    # Without this pause, the loop turns many times while one thread does its step.
+                    time.sleep(0.0005)
+                if task.cancel():
+                    await asyncio.wait([task], timeout=60)
+                    assert task.cancelled(), f"a cancel after {turns} turns was lost"
+                    assert all(turn.end - turn.reply_start == 200 for turn in session.turns)
+                else:
+                    assert len(task.result().token_ids) == 200
+
+        for turns in (*range(1, 25), 50, 100):
+            bridge.run(cancel_after(turns))
         self.assert_answers(bridge, reference)
 
     def test_a_turn_that_overflows_leaves_the_session_as_it_was(

@@ -7,11 +7,14 @@ from typing import Any, ClassVar
 import pytest
 import torch
 
-from promptwire.engine_bridge import Bridge, Result
+from promptwire.engine_bridge import Bridge, LogprobsMode, Result
 from promptwire.inputs import SamplingParams, UnsupportedError
 from promptwire.testing.conformance._reference import Reference, load_reference
 
 PROMPT = "The capital of France is"
+OPEN_PROMPT = "Yesterday I saw a"
+# Longer than a block of any cache that we know.
+LONG_TEXT = " ".join(f"Line {i} is a line." for i in range(20))
 
 
 def declares(bridge: Bridge, *names: str) -> bool:
@@ -19,9 +22,13 @@ def declares(bridge: Bridge, *names: str) -> bool:
     return {*bridge.capabilities.features, *bridge.capabilities.parameters}.issuperset(names)
 
 
-def refused_unless_declared(bridge: Bridge, *names: str) -> AbstractContextManager[object]:
+def refused_unless_declared(
+    bridge: Bridge, *names: str, match: str | None = None
+) -> AbstractContextManager[object]:
     """A block that must pass if the engine declares all of `names`, and be refused otherwise."""
-    return nullcontext() if declares(bridge, *names) else pytest.raises(UnsupportedError)
+    if declares(bridge, *names):
+        return nullcontext()
+    return pytest.raises(UnsupportedError, match=match)
 
 
 def greedy(bridge: Bridge, max_tokens: int = 6, **fields: Any) -> SamplingParams:
@@ -38,6 +45,12 @@ class Suite:
     reference_model: ClassVar[str | None] = None
     """The name or folder of the reference, if it is not the bridge's own model."""
     _auto_class: ClassVar[str] = "AutoModelForCausalLM"
+    _logprobs_mode: LogprobsMode = "raw"
+
+    @pytest.fixture(autouse=True)
+    def _read_logprobs_mode(self, request: pytest.FixtureRequest) -> None:
+        if "bridge" in request.fixturenames:
+            self._logprobs_mode = request.getfixturevalue("bridge").capabilities.logprobs_mode
 
     @pytest.fixture
     def reference(self, bridge: Bridge) -> Reference:
@@ -50,16 +63,20 @@ class Suite:
     def assert_greedy(
         self, result: Result, logits: torch.Tensor, scores: torch.Tensor | None = None
     ) -> None:
-        """Assert that each id has the best score, and each logprob is the raw one of `logits`."""
+        """Assert that each id has the best score, and the logprob of the engine's mode."""
         scores = logits if scores is None else scores
-        ids = result.token_ids
-        assert len(ids) == len(logits) > 0
+        self.assert_best(result.token_ids, scores)
+        if result.logprobs is not None:
+            logprobs = (logits if self._logprobs_mode == "raw" else scores).log_softmax(-1)
+            self.assert_close(result.logprobs, picked(logprobs, result.token_ids).tolist())
+
+    def assert_best(self, ids: Sequence[int], scores: torch.Tensor) -> None:
+        """Assert that each id has the best score of its step, up to the tolerance."""
+        assert len(ids) == len(scores) > 0
         behind = scores.max(-1).values - picked(scores, ids)
         assert behind.max() <= 2 * self.tolerance, (
             f"the reply is {ids}, but at each step the best id was {scores.argmax(-1).tolist()}"
         )
-        if result.logprobs is not None:
-            self.assert_close(result.logprobs, picked(logits.log_softmax(-1), ids).tolist())
 
     def assert_continues(self, result: Result, prompt: list[int], reference: Reference) -> None:
         """Assert that the result is the reference model's greedy reply to `prompt`."""
