@@ -11,7 +11,8 @@ from typing import Any
 from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, set_seed
-from trl import GRPOConfig, GRPOTrainer
+from trl.trainer.grpo_config import GRPOConfig
+from trl.trainer.grpo_trainer import GRPOTrainer
 
 from promptwire import Bridge, SamplingParams
 from promptwire.integrations.trl import rollout_func
@@ -32,8 +33,14 @@ def save_tiny_model(folder: str) -> None:
     PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token="<end>", pad_token="<pad>", chat_template=TEMPLATE
     ).save_pretrained(folder)
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
-    config = LlamaConfig(vocab_size=len(words), num_attention_heads=4, eos_token_id=0, **sizes)
+    config = LlamaConfig(
+        vocab_size=len(words),
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        eos_token_id=0,
+    )
     LlamaForCausalLM(config).save_pretrained(folder)
 
 
@@ -45,7 +52,7 @@ def ask_again(messages: list[dict[str, Any]]) -> str | None:
     return None if is_right(messages) else f"no {messages[0]['content']}"
 
 
-def reward(conversations: list[list[dict[str, Any]]], **_: object) -> list[float]:
+def reward(conversations: list[list[dict[str, Any]]], **_: object) -> list[float | None]:
     """1 for the right colour at once, and 0.5 at the second try."""
     return [2 * is_right(messages) / len(messages) for messages in conversations]
 

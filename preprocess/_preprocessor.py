@@ -88,7 +88,8 @@ class InputPreprocessor:
             model: A hub name, a folder or a loaded transformers model.
             tokenizer: A name, folder or tokenizer to use in place of the model's own.
             processor: A name, folder or media processor to use in place of the model's own.
-            chat_template: A Jinja template to use in place of the model's own.
+            chat_template: A Jinja template to use in place of the model's own, or the name of one
+                of its named templates.
             max_model_len: A length limit to use in place of the model's own. It may be higher only
                 if the config states no limit, or if positions are relative, as in T5.
             revision: The hub branch, tag or commit.
@@ -198,7 +199,9 @@ class InputPreprocessor:
         """Preprocess many prompts. This is faster than calling `preprocess` for each.
 
         Args:
-            prompts: Any prompts, or processed inputs.
+            prompts: Any prompts, or processed inputs. It may also be a `datasets.Dataset`, a pandas
+                DataFrame or an Arrow table, whose columns are a prompt's keys. A null counts as
+                absent, and a value in any other column is an error.
             max_length: The most tokens allowed, if that is fewer than the model's limit.
             truncate: "left" or "right" cuts a longer prompt on that side. `None` refuses it.
 

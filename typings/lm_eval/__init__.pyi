@@ -1,0 +1,3 @@
+from lm_eval.api.model import TemplateLM
+
+def simple_evaluate(model: TemplateLM, *, tasks: list[str]) -> dict[str, object] | None: ...
