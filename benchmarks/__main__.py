@@ -20,6 +20,7 @@ from benchmarks import (
     growth,
     input_layer,
     output_layer,
+    recording,
     soak,
     stall,
     startup,
@@ -37,6 +38,7 @@ _OTHER_GROUPS = {
     "growth": growth.run,
     "training": training.run,
     "comparison": comparison.run,
+    "recording": recording.run,
     "soak": soak.run,
     "crowd": engines.run_crowd,
 }

@@ -57,7 +57,9 @@ PUBLIC = {
     "promptwire.ray": """
         Generate run_batch
     """,
-    "promptwire.server": "",
+    "promptwire.server": """
+        Endpoint RequestLimits Trajectory load_trajectories serve
+    """,
     "promptwire.tgi": """
         GenerateResponse RequestLimits StreamResponse create_app text_generation
     """,

@@ -1,10 +1,11 @@
-"""`promptwire serve`: a model behind the TGI protocol."""
+"""`promptwire serve`: a model behind OpenAI's routes and TGI's."""
 
 import asyncio
 import dataclasses
 import ipaddress
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import click
 
@@ -12,7 +13,8 @@ from promptwire._cli.options import ModelOptions, model_options
 from promptwire._config import Callback, add_group
 from promptwire._terminal import printable
 from promptwire.inputs._system import needs_extra
-from promptwire.tgi import RequestLimits, add_routes
+from promptwire.server import DEFAULT_RECORD_MEMORY, Recorder, RequestLimits, add_openai_routes
+from promptwire.tgi import add_routes
 
 _KEY_VARIABLE = "PROMPTWIRE_SERVE_API_KEY"
 _LIMIT_HELP = {
@@ -20,9 +22,10 @@ _LIMIT_HELP = {
     "payload_limit": "The most bytes in a body.",
     "max_best_of": "The largest best_of.",
     "max_stop_sequences": "The most stop sequences.",
-    "max_top_n_tokens": "The largest top_n_tokens.",
+    "max_top_n_tokens": "The largest top_n_tokens or top_logprobs.",
     "max_input_tokens": "The most tokens in a prompt.",
     "max_total_tokens": "The most tokens in prompt and reply together.",
+    "max_choices": "The most choices in a response: n for each prompt.",
 }
 
 
@@ -53,7 +56,7 @@ def _limit_options(command: Callback) -> Callback:
     "adapters",
     multiple=True,
     metavar="NAME=ADAPTER",
-    help="Let requests choose this adapter with adapter_id NAME. Repeatable.",
+    help="Let requests choose this adapter with model or adapter_id NAME. Repeatable.",
 )
 @click.option(
     "--drain-timeout",
@@ -63,6 +66,17 @@ def _limit_options(command: Callback) -> Callback:
     metavar="SECONDS",
     help="How long requests may go on after SIGTERM.",
 )
+@click.option(
+    "--record", metavar="FILE", help="Append each chat turn to this file, with its exact ids."
+)
+@click.option(
+    "--record-memory",
+    type=click.IntRange(1),
+    default=DEFAULT_RECORD_MEMORY,
+    show_default=True,
+    metavar="BYTES",
+    help="The memory for recorded conversations that may still go on.",
+)
 @_limit_options
 def command(
     model: ModelOptions,
@@ -71,26 +85,30 @@ def command(
     api_key: str | None,
     adapters: Sequence[str],
     drain_timeout: int,
+    record: str | None,
+    record_memory: int,
     limits: RequestLimits,
 ) -> None:
-    """Answer Text Generation Inference (TGI) clients."""
+    """Answer OpenAI and Text Generation Inference (TGI) clients."""
     with needs_extra("serve", "promptwire serve"):
-        from promptwire.server._http import Server, bound_socket, serve_until_signal
+        from promptwire.server._http import Server, bound_socket, serve_until_signal, url_of
 
     # click's `envvar` treats an empty variable as unset, which would leave the server open.
     api_key = os.environ.get(_KEY_VARIABLE) if api_key is None else api_key
     if not host:
         raise click.UsageError("--host is empty; 0.0.0.0 stands for every address")
     server = Server(model.async_bridge(), limits, api_key)
-    add_routes(server, _adapters_by_name(adapters))
+    recorder = None if record is None else Recorder(server.bridge, record, record_memory)
+    named = _adapters_by_name(adapters)
+    add_routes(server, named)
+    add_openai_routes(server, named, recorder)
 
-    with bound_socket(host, port) as listener:
-        address, port = listener.getsockname()[:2]
+    with bound_socket(host, port) as listener, recorder.opened() if recorder else nullcontext():
+        address, url = listener.getsockname()[0], url_of(listener)
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             click.echo(
                 "note: other machines can reach this server, and it has no API key", err=True
             )
-        url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
 
         def announce() -> None:
             engine = server.bridge.capabilities.name

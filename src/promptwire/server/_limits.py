@@ -1,25 +1,36 @@
 """The limits that a server puts on requests."""
 
 import dataclasses
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from promptwire.engine_bridge import AsyncBridge
-from promptwire.inputs import InputError, ProcessorInputs, decoder_side, ids_of, prompt_side
+from promptwire.inputs import (
+    ContextLengthError,
+    InputError,
+    ProcessorInputs,
+    decoder_side,
+    ids_of,
+    prompt_side,
+)
 from promptwire.inputs._values import check_int
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RequestLimits:
-    """Limits on requests, with the names and defaults of TGI's launcher.
+    """Limits on requests, for every route. Most have the names and defaults of TGI's launcher.
 
     Args:
         max_concurrent_requests: Requests beyond this many get status 429.
         payload_limit: The most bytes in a request's body.
         max_best_of: The largest `best_of`.
         max_stop_sequences: The most stop sequences.
-        max_top_n_tokens: The largest `top_n_tokens`.
+        max_top_n_tokens: The largest `top_n_tokens`, and the most top logprobs on OpenAI's routes.
         max_input_tokens: The most tokens in a prompt. The default leaves room for one new token.
         max_total_tokens: The most tokens in prompt and reply together. The default is the
             model's context length.
+        max_choices: The most choices in one of OpenAI's responses, which has `n` for each prompt.
 
     Raises:
         InputError: A limit is not an integer, or is too small.
@@ -32,6 +43,7 @@ class RequestLimits:
     max_top_n_tokens: int = 5
     max_input_tokens: int | None = None
     max_total_tokens: int | None = None
+    max_choices: int = 128
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -57,6 +69,16 @@ class TokenLimits:
         """The length of the longest reply that fits after these inputs."""
         in_total = self.max_total_tokens - len(ids_of(prompt_side(inputs)))
         return min(in_total, self._decoder_limit - len(ids_of(decoder_side(inputs))))
+
+
+@contextmanager
+def without_truncation_advice() -> Iterator[None]:
+    """For a route that has no `truncate`, which the preprocessor's errors advise to pass."""
+    try:
+        yield
+    except ContextLengthError as error:
+        error.args = (re.sub(r";[^;]*truncate=.*", "; shorten it", str(error)),)
+        raise
 
 
 def _within(limit: int | None, most: int, name: str) -> int:

@@ -9,7 +9,7 @@ from promptwire.engine_bridge import AsyncBridge, Bridge
 from promptwire.inputs import InputError
 from promptwire.inputs._system import needs_extra
 from promptwire.inputs._values import describe
-from promptwire.server import RequestLimits
+from promptwire.server import RequestLimits, add_openai_routes
 from promptwire.tgi._request import read_request
 from promptwire.tgi._service import Service
 from promptwire.tgi._shapes import GenerateResponse, StreamResponse
@@ -75,13 +75,13 @@ def create_app(
     adapters: Mapping[str, str] | None = None,
     api_key: str | None = None,
 ) -> FastAPI:
-    """Create an ASGI app that serves TGI's routes.
+    """Create an ASGI app that serves TGI's routes and, as TGI does, OpenAI's.
 
     Args:
         bridge: Runs the requests. The app starts it when needed, and closes it at shutdown.
         limits: The limits on requests. The defaults are TGI's.
         adapters: Maps each `adapter_id` that a request may name to a LoRA adapter.
-        api_key: If given, every POST request must send it as a bearer token.
+        api_key: If given, `/v1/models` and every POST route ask for it as a bearer token.
 
     Returns:
         A FastAPI app, to run with an ASGI server or to mount in another app.
@@ -97,6 +97,7 @@ def create_app(
 
     server = Server(bridge, limits or RequestLimits(), api_key)
     add_routes(server, adapters or {})
+    add_openai_routes(server, adapters or {})
     return server.app
 
 

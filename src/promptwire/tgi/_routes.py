@@ -3,17 +3,22 @@
 import asyncio
 import importlib.metadata
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from functools import cached_property, partial
+from typing import TypeAlias
 
 from fastapi import Request, Response
 
+from promptwire.server import read_chat_request, without_truncation_advice
 from promptwire.server._http import EventStream, HttpError, Server, json_response, unless_hung_up
-from promptwire.tgi._offsets import OffsetTokenizer
-from promptwire.tgi._request import GenerateRequest, read_request
+from promptwire.tgi._offsets import OffsetTokenizer, chat_tokens
+from promptwire.tgi._request import read_request
 from promptwire.tgi._service import Service
 from promptwire.tgi._shapes import GenerateResponse, StreamResponse
+
+_Tokenize: TypeAlias = Callable[[object], object]
 
 
 class Routes:
@@ -23,10 +28,15 @@ class Routes:
         self._server = server
         self._limits = server.limits
         self._adapters = dict(adapters)
+        self._tokenizing = ThreadPoolExecutor(1, "promptwire-tokenize")
         server.startup_checks.append(self._check_defaults)
         for path, stream in (("/", None), ("/generate", False), ("/generate_stream", True)):
             server.app.add_api_route(path, partial(self._generate, stream), methods=["POST"])
-        server.app.add_api_route("/tokenize", self._tokenize, methods=["POST"])
+        for path, tokenize in (
+            ("/tokenize", self._text_tokens),
+            ("/chat_tokenize", self._chat_tokens),
+        ):
+            server.app.add_api_route(path, partial(self._tokenize, tokenize), methods=["POST"])
         server.app.add_api_route("/info", self._info)
 
     async def _check_defaults(self) -> None:
@@ -49,7 +59,7 @@ class Routes:
 
     @cached_property
     def _offsets(self) -> OffsetTokenizer:
-        return OffsetTokenizer(self._service.tokenizer)
+        return OffsetTokenizer(self._service.tokenizer, self._service.token_limits.max_input_tokens)
 
     async def _generate(self, stream: bool | None, request: Request) -> Response:
         """`stream` is None on the route `/`, where the body decides."""
@@ -57,8 +67,8 @@ class Routes:
         try:
             body = await self._server.read_body(request)
             if stream or (stream is None and body.get("stream") is True):
-                return EventStream(self._events(body), self._error_event)
-            response = await unless_hung_up(request.receive, self._complete(body))
+                return EventStream(self._events(request, body), self._error_event)
+            response = await unless_hung_up(request.receive, self._complete(request, body))
         except Exception as error:
             return self._server.record_failure(error).response()
         return json_response([response] if stream is None else response)
@@ -66,20 +76,22 @@ class Routes:
     def _error_event(self, error: Exception) -> object:
         return self._server.record_failure(error).body
 
-    async def _complete(self, body: Mapping[str, object]) -> GenerateResponse:
+    async def _complete(self, request: Request, body: object) -> GenerateResponse:
         start = time.monotonic()
         with self._server.slot():
             service = await self._started_service()
-            call = await service.prepare(read_request(body, self._limits, stream=False))
+            async with self._server.preparing(request):
+                call = await service.prepare(read_request(body, self._limits, stream=False))
             response, count = await service.complete(call)
         self._server.metrics.record_success(start, call.input_length, count)
         return response
 
-    async def _events(self, body: Mapping[str, object]) -> AsyncGenerator[StreamResponse, None]:
+    async def _events(self, request: Request, body: object) -> AsyncGenerator[StreamResponse, None]:
         start = time.monotonic()
         with self._server.slot():
             service = await self._started_service()
-            call = await service.prepare(read_request(body, self._limits, stream=True))
+            async with self._server.preparing(request):
+                call = await service.prepare(read_request(body, self._limits, stream=True))
             async with aclosing(service.stream(call)) as events:
                 async for last in events:
                     if last["generated_text"] is None:
@@ -88,19 +100,32 @@ class Routes:
         self._server.metrics.record_success(start, call.input_length, last["index"])
         yield last
 
-    async def _tokenize(self, request: Request) -> Response:
+    async def _tokenize(self, tokenize: _Tokenize, request: Request) -> Response:
         try:
-            asked = read_request(await self._server.read_body(request), self._limits)
-            service = await self._started_service()
-            if not hasattr(service.tokenizer.reference, "backend_tokenizer"):
-                raise HttpError(404, "no fast tokenizer", "No fast tokenizer available")
+            body = await self._server.read_body(request)
+            await self._server.bridge.start()
             with self._server.slot():
-                return await asyncio.to_thread(self._tokens_response, asked)
+                return await unless_hung_up(request.receive, self._in_turn(tokenize, body))
         except Exception as error:
             return HttpError.from_exception(error).response()
 
-    def _tokens_response(self, asked: GenerateRequest) -> Response:
-        return json_response(self._offsets.tokens(asked.inputs, asked.parameters.truncate))
+    async def _in_turn(self, tokenize: _Tokenize, body: object) -> Response:
+        # One thread does them all, which bounds their memory and leaves generation its threads.
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._tokenizing, lambda: json_response(tokenize(body)))
+
+    def _text_tokens(self, body: object) -> object:
+        asked = read_request(body, self._limits)
+        if not hasattr(self._service.tokenizer.reference, "backend_tokenizer"):
+            raise HttpError(404, "no fast tokenizer", "No fast tokenizer available")
+        return self._offsets.tokens(asked.inputs, asked.parameters.truncate)
+
+    def _chat_tokens(self, body: object) -> object:
+        preprocessor, service = self._server.bridge.preprocessor, self._service
+        (chat,) = read_chat_request(body, None, preprocessor.limits).prompts
+        with without_truncation_advice():
+            ids = preprocessor.token_ids(chat, max_length=service.token_limits.max_input_tokens)
+        return chat_tokens(service.tokenizer, ids)
 
     async def _info(self) -> Response:
         service = await self._started_service()

@@ -28,10 +28,9 @@ def sequence_params(
     fields: dict[str, object] = {
         name: value for name in _SAME_NAME if (value := getattr(asked, name)) is not None
     }
-    implies_sampling = any((asked.temperature, asked.top_k, asked.top_p, asked.typical_p))
-    if implies_sampling or asked.do_sample:
+    if asked.do_sample or _implies_sampling(asked):
         fields.setdefault("temperature", defaults.temperature or 1.0)
-    elif asked.do_sample is False:
+    elif asked.do_sample is False or defaults.temperature == 0:
         fields["temperature"] = 0
     if asked.adapter_id is not None:
         # A request may only name a configured adapter, so its text is never used as a path.
@@ -59,6 +58,12 @@ def sequence_params(
     # The client is told a random seed, so keep it small enough for any engine and JSON reader.
     first = secrets.randbelow(2**30) if seed is None else seed % 2**64
     return [params.replace(seed=(first + i) % 2**64) for i in range(asked.best_of)]
+
+
+def _implies_sampling(asked: Parameters) -> bool:
+    # To TGI a temperature of 1 is as good as none, except that it permits `best_of`.
+    has_temperature = asked.temperature and (asked.temperature != 1 or asked.best_of > 1)
+    return any((has_temperature, asked.top_k, asked.top_p, asked.typical_p))
 
 
 def _logprobs(asked: Parameters, capabilities: Capabilities, *, stream: bool) -> int | None:

@@ -1,12 +1,15 @@
 """The routes over real HTTP, on a scripted engine that can stall and fail at will."""
 
+import asyncio
+import threading
 from functools import partial
 
 import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from promptwire import AsyncBridge, EngineError
+from promptwire import AsyncBridge, EngineError, InputError
+from promptwire.preprocess._tokenize import TextTokenizer
 from promptwire.testing import ScriptedEngine, ScriptedReply
 from promptwire.tgi import RequestLimits, create_app
 from support.models import T5
@@ -109,3 +112,56 @@ async def test_tokenize_gives_the_tokenizers_ids_with_their_offsets():
         {"id": token_id, "text": text[start:stop], "start": start, "stop": stop}
         for token_id, (start, stop) in zip(expected.input_ids, expected.offset_mapping, strict=True)
     ]
+
+
+async def test_chat_tokenize_gives_the_templates_text_and_ids(serving, reference_tokenizer):
+    messages = [{"role": "user", "content": "Héllo 🦜"}]
+    async with serving() as (client, _):
+        answer = (await client.post("/chat_tokenize", json={"messages": messages})).json()
+        chat = (await client.post("/v1/chat/completions", json={"messages": messages})).json()
+        refused = await client.post("/chat_tokenize", json={"messages": []})
+    render = partial(reference_tokenizer.apply_chat_template, messages, add_generation_prompt=True)
+    text, tokens = answer["templated_text"], answer["tokenize_response"]
+    assert text == render(tokenize=False)
+    assert [token["id"] for token in tokens] == render()["input_ids"]
+    assert all(text[token["start"] : token["stop"]] == token["text"] for token in tokens)
+    assert chat["usage"]["prompt_tokens"] == len(tokens)
+    assert (refused.status_code, refused.json()["error_type"]) == (422, "validation")
+
+
+async def test_tokenize_bounds_its_answer(serving):
+    async with serving() as (client, _):
+        body = {"inputs": "1234567890" * 14_000}
+        refused = await client.post("/tokenize", json=body)
+        last = await client.post("/tokenize", json=body | {"parameters": {"truncate": 2}})
+    assert refused.status_code == 422
+    assert "140,000 tokens, but /tokenize takes at most 131,072" in refused.json()["error"]
+    assert [(t["text"], t["start"]) for t in last.json()] == [("9", 139_998), ("0", 139_999)]
+
+
+@pytest.mark.parametrize(
+    ("path", "key"),
+    [("/tokenize", "inputs"), ("/generate", "inputs"), ("/v1/completions", "prompt")],
+)
+async def test_a_queue_of_large_bodies_does_not_hold_up_a_small_one(
+    serving, monkeypatch, path, key
+):
+    release, encode = threading.Event(), TextTokenizer.encode_compact
+
+    def slow(self, text, **options):
+        if len(text) < 100:
+            return encode(self, text, **options)
+        release.wait(120)
+        raise InputError("too long")
+
+    monkeypatch.setattr(TextTokenizer, "encode_compact", slow)
+    async with serving() as (client, _):
+        waiting = asyncio.gather(*(client.post(path, json={key: "1" * 140_000}) for _ in range(40)))
+        try:
+            while "tgi_batch_current_size 0" in (await client.get("/metrics")).text:
+                await asyncio.sleep(0.01)
+            await asyncio.sleep(0.3)
+            assert (await client.post("/generate", json=HELLO)).status_code == 200
+        finally:
+            release.set()
+        assert all("too long" in response.text for response in await waiting)

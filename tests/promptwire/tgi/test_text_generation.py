@@ -107,6 +107,8 @@ async def test_a_stream_still_ends_when_the_engine_stops_after_its_last_token(as
         ({"seed": 5, "repetition_penalty": 1.2}, {"temperature": 0, "repetition_penalty": 1.2}),
         ({"do_sample": True, "seed": 5}, {"temperature": 1, "seed": 5}),
         ({"do_sample": False, "temperature": 0.5}, {"temperature": 0.5}),
+        ({"temperature": 1.0}, {"temperature": 0, "seed": None}),
+        ({"temperature": 1.0, "do_sample": True}, {"temperature": 1}),
         ({"top_k": 3}, {"temperature": 1, "top_k": 3}),
         ({"top_p": 0.5}, {"temperature": 1, "top_p": 0.5}),
         ({"typical_p": 0.5}, {"temperature": 1, "extra_args": {"typical_p": 0.5}}),

@@ -1,19 +1,27 @@
 """The ASGI app, and the state that all of its routes share."""
 
+import asyncio
 import hmac
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from promptwire.engine_bridge import AsyncBridge
 from promptwire.inputs._json import parse
+from promptwire.inputs._system.concurrency import off_loop
 from promptwire.inputs._values import check_mapping, check_name
 from promptwire.server._http.health import Health
 from promptwire.server._http.metrics import Metrics
-from promptwire.server._http.responses import HttpError
+from promptwire.server._http.responses import HttpError, json_response
 from promptwire.server._limits import RequestLimits
+from promptwire.server._openai import error_body
+
+_SMALL_BODY_BYTES = 2**16
+# asyncio has four threads more than there are cores, up to 32.
+_LARGE_BODIES_AT_ONCE = min(16, os.cpu_count() or 1)
 
 
 class Server:
@@ -32,6 +40,7 @@ class Server:
         self.startup_checks: list[Callable[[], Awaitable[None]]] = []
         self._api_key = None if api_key is None else check_name(api_key, "the API key").encode()
         self._running = 0
+        self._large_bodies = asyncio.Semaphore(_LARGE_BODIES_AT_ONCE)
         self.metrics.running.set_function(lambda: self._running)
         self.app = FastAPI(
             lifespan=self.lifespan, openapi_url=None, exception_handlers={HTTPException: _no_route}
@@ -43,12 +52,16 @@ class Server:
     async def lifespan(self, app: FastAPI | None = None) -> AsyncIterator[None]:
         """Start the bridge and run the startup checks. Close the bridge on exit."""
         async with self.bridge:
-            for check in self.startup_checks:
-                await check()
+            await self.start()
             yield
 
-    async def read_body(self, request: Request) -> Mapping[str, object]:
-        """Check a request's API key, and read the JSON object in its body."""
+    async def start(self) -> None:
+        """Start the bridge, unless that is done, and run the startup checks."""
+        await self.bridge.start()
+        for check in self.startup_checks:
+            await check()
+
+    def check_key(self, request: Request) -> None:
         if self._api_key is not None:
             scheme, _, key = request.headers.get("authorization", "").partition(" ")
             # Starlette reads a header's bytes as Latin-1.
@@ -56,7 +69,23 @@ class Server:
             if not (matches and scheme.lower() == "bearer"):
                 message = "Send the API key as Authorization: Bearer KEY"
                 raise HttpError(401, "unauthorized", message)
-        return parse_body(await _read_bytes(request, self.limits.payload_limit))
+
+    async def read_body(self, request: Request) -> Mapping[str, object]:
+        """Check a request's API key, and read the JSON object in its body."""
+        self.check_key(request)
+        body = await _read_bytes(request, self.limits.payload_limit)
+        request.state.is_large = len(body) > _SMALL_BODY_BYTES
+        if not request.state.is_large:
+            return parse_body(body)
+        async with self.preparing(request):
+            return await off_loop(parse_body, body)
+
+    def preparing(self, request: Request) -> AbstractAsyncContextManager[None]:
+        """The block in which to check and tokenize a body that `read_body` has read.
+
+        Few large bodies are in it at once, so that they leave the other requests their threads.
+        """
+        return self._large_bodies if request.state.is_large else nullcontext()
 
     @contextmanager
     def slot(self) -> Iterator[None]:
@@ -97,4 +126,7 @@ async def _read_bytes(request: Request, limit: int) -> bytes:
 
 
 async def _no_route(request: Request, error: HTTPException) -> Response:
+    if "/v1/" in request.url.path:
+        body = error_body(error.status_code, error.detail)
+        return json_response(body, error.status_code, error.headers)
     return HttpError(error.status_code, "route", error.detail).response(error.headers)

@@ -4,8 +4,8 @@ import asyncio
 import signal
 import socket
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 
 import uvicorn
 
@@ -32,11 +32,30 @@ def bound_socket(host: str, port: int) -> Iterator[socket.socket]:
         yield listener
 
 
+def url_of(listener: socket.socket) -> str:
+    address, port = listener.getsockname()[:2]
+    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+
+
+@asynccontextmanager
+async def serving(server: Server, listener: socket.socket) -> AsyncIterator[None]:
+    """Serve during the block. Leaving it closes the connections, and leaves the bridge open."""
+    await server.start()
+    runner = _DrainingUvicorn(server, 0, fail_requests=None)
+    listener.listen(_BACKLOG)
+    running = asyncio.create_task(runner.serve([listener]))
+    try:
+        yield
+    finally:
+        runner.should_exit = True
+        await running
+
+
 async def serve_until_signal(
     server: Server, listener: socket.socket, drain_seconds: int, on_ready: Callable[[], None]
 ) -> None:
     """Start the bridge, serve until SIGTERM or SIGINT, drain the requests and close the bridge."""
-    runner = _DrainingUvicorn(server, drain_seconds)
+    runner = _DrainingUvicorn(server, drain_seconds, fail_requests=server.bridge.aclose)
     async with server.lifespan():
         with ExitStack() as stack:
             for number in (signal.SIGINT, signal.SIGTERM):
@@ -47,14 +66,24 @@ async def serve_until_signal(
 
 
 class _DrainingUvicorn(uvicorn.Server):
-    """A uvicorn server whose shutdown sends an error to each request that outlasts the drain."""
+    """A uvicorn server whose shutdown ends each request that outlasts the drain.
 
-    def __init__(self, server: Server, drain_seconds: int) -> None:
+    `fail_requests` makes them send an error. Without it, their connections are only closed.
+    """
+
+    def __init__(
+        self,
+        server: Server,
+        drain_seconds: int,
+        *,
+        fail_requests: Callable[[], Awaitable[None]] | None,
+    ) -> None:
+        # uvicorn's own logging setup would close the log handlers of the program around it.
         config = uvicorn.Config(
-            server.app, lifespan="off", log_level="warning", access_log=False, backlog=_BACKLOG
+            server.app, lifespan="off", log_config=None, log_level="warning", backlog=_BACKLOG
         )
         super().__init__(config)
-        self._bridge = server.bridge
+        self._fail_requests = fail_requests
         self._drain_seconds = drain_seconds
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -63,7 +92,8 @@ class _DrainingUvicorn(uvicorn.Server):
         deadline = time.monotonic() + self._drain_seconds
         while not (draining.done() or self.force_exit) and time.monotonic() < deadline:
             await asyncio.wait([draining], timeout=0.1)
-        await self._bridge.aclose()
+        if self._fail_requests is not None:
+            await self._fail_requests()
         await asyncio.wait([draining], timeout=_ERROR_REPLY_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
+from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping, Sequence
 from contextlib import aclosing
 from typing import TypeVar
 
@@ -51,11 +51,13 @@ class HttpError(Exception):
         return HttpError(500, "incomplete_generation", "Incomplete generation")
 
     def response(self, headers: Mapping[str, str] | None = None) -> Response:
-        return Response(dump(self.body), self.status, headers, media_type="application/json")
+        return json_response(self.body, self.status, headers)
 
 
-def json_response(value: object, status: int = 200) -> Response:
-    return Response(dump(value), status, media_type="application/json")
+def json_response(
+    value: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(dump(value), status, headers, media_type="application/json")
 
 
 async def unless_hung_up(receive: Receive, work: Coroutine[object, None, _T]) -> _T:
@@ -80,14 +82,24 @@ class EventStream(Response):
 
     Starlette's `StreamingResponse` may notice a hang-up only at its next write, so it would not
     abort a request that is still queued.
+
+    `first` are events that were already taken from `events`, and `last` is the text of a closing
+    event that is no JSON.
     """
 
     def __init__(
-        self, events: AsyncGenerator[object, None], error_event: Callable[[Exception], object]
+        self,
+        events: AsyncGenerator[object, None],
+        error_event: Callable[[Exception], object],
+        *,
+        first: Sequence[object] = (),
+        last: str | None = None,
     ) -> None:
         super().__init__()
         self._events = events
         self._error_event = error_event
+        self._first = first
+        self._ending = b"" if last is None else f"data: {last}\n\n".encode()
         self.raw_headers = [
             (b"content-type", b"text/event-stream"),
             (b"cache-control", b"no-cache"),
@@ -104,10 +116,14 @@ class EventStream(Response):
 
         async def write_all() -> None:
             async with aclosing(self._events) as events:
+                await send(
+                    {"type": "http.response.start", "status": 200, "headers": self.raw_headers}
+                )
+                for event in self._first:
+                    await write(event)
                 async for event in events:
                     await write(event)
 
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         try:
             await unless_hung_up(receive, write_all())
         except Exception as error:
@@ -115,4 +131,4 @@ class EventStream(Response):
             if isinstance(error, ClientDisconnect):
                 return
             await write(event)
-        await send({"type": "http.response.body", "body": b""})
+        await send({"type": "http.response.body", "body": self._ending})

@@ -86,7 +86,7 @@ class LogprobWriter:
         text = decoded[self._start :]
         if "\ufffd" in text:
             # The token holds part of a character, which only its spelling in the vocabulary shows.
-            (spelling,) = self._tokenizer.reference.convert_ids_to_tokens([token])
+            spelling = str(self._tokenizer.reference.convert_ids_to_tokens(token))
             if byte := _BYTE_TOKEN.fullmatch(spelling):
                 return bytes.fromhex(byte[1])
             if _BYTE_OF.keys() >= set(spelling):

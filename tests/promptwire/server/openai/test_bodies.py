@@ -10,6 +10,8 @@ from openai.types.chat import ChatCompletion
 from promptwire import Bridge, InputError, Limits, Output, Result, SamplingParams, UnsupportedError
 from promptwire.server import read_chat_request, read_completion_request, response_body
 from promptwire.testing import ScriptedEngine
+from support.chat_templates import preprocessor_for
+from support.tokenizer_families import reference
 
 HI = {"messages": [{"role": "user", "content": "Hi"}]}
 
@@ -94,6 +96,16 @@ def test_the_bytes_of_a_replys_tokens_add_up_to_its_text(pre):
     assert any("\ufffd" in entry.token for entry in choice.logprobs.content)
     spelt = b"".join(bytes(entry.bytes) for entry in choice.logprobs.content)
     assert (choice.message.content, spelt.decode()) == (text, text + "<|im_end|>")
+
+
+def test_byte_fallback_tokens_have_their_bytes_and_words_their_spaces(tmp_path):
+    pre = preprocessor_for(tokenizer := reference("llama2"), tmp_path)
+    ids = tokenizer.encode("the 🦜 object", add_special_tokens=False)
+    output = Output(text="", token_ids=ids, finish_reason="length", logprobs=[0.0] * len(ids))
+    request = read_chat_request(HI | {"logprobs": True}, None, Limits())
+    body = response_body(request, [Result(prompt_token_ids=[1], outputs=[output])], pre, "m")
+    entries = body["choices"][0]["logprobs"]["content"]
+    assert b"".join(bytes(entry["bytes"]) for entry in entries).decode() == " the 🦜 object"
 
 
 def test_top_logprobs_are_sorted_counted_and_finite(pre):
