@@ -34,6 +34,9 @@ class LocalModel:
         self.takes_images = "image" in pipeline.modalities
         text_config = self._info.config.get_text_config()
         self.has_per_layer_embeddings = bool(getattr(text_config, "hidden_size_per_layer_input", 0))
+        self.has_tied_head = any(
+            getattr(c, "tie_word_embeddings", False) for c in (self._info.config, text_config)
+        )
         self.table: EmbeddingTable | None = None
         self.is_checkpoint_outdated = False
         """Whether a server had been given other weights before this bridge was opened."""

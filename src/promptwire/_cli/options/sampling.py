@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from promptwire.profiles import ModelProfile
 
 _WINDOW = "repeat_last_n"
+_OPTIONAL_DEFAULTS = frozenset({"repetition_penalty", "seed"})
 
 # The keys are fields of SamplingParams, except repeat_last_n, which goes in `extra_args`.
 _FLAGS: dict[str, tuple[list[str], type, str]] = {
@@ -43,11 +44,17 @@ class SamplingOptions:
     ) -> SamplingParams:
         """Apply the flags to the profile's defaults, or to the command's if there is no profile.
 
-        If `capabilities` show that the engine lacks `repeat_last_n`, the command's default for it
-        is dropped with a note, and a value that the user gave is refused.
+        If `capabilities` show that the engine lacks a seed, the repeat penalty or its window, the
+        command's default for it is dropped with a note. A value that the user gave is refused.
         """
         base = SamplingParams() if profile is None else profile.sampling_params()
         values: dict[str, Any] = {**(self.defaults if profile is None else {}), **self.given}
+        if capabilities is not None:
+            for name in sorted(
+                (values.keys() - self.given.keys()) & _OPTIONAL_DEFAULTS - capabilities.parameters
+            ):
+                report(f"note: the {capabilities.name} engine has no {name}, so it is left out")
+                del values[name]
         window = values.pop(_WINDOW, None)
         if base.temperature == 0 and values.keys() & {"top_p", "top_k"}:
             values.setdefault("temperature", 1.0)

@@ -5,7 +5,14 @@ import shutil
 
 import pytest
 
-from promptwire import EngineError, InputError, InputPreprocessor, SamplingParams, UnsupportedError
+from promptwire import (
+    AsyncBridge,
+    EngineError,
+    InputError,
+    InputPreprocessor,
+    SamplingParams,
+    UnsupportedError,
+)
 from promptwire.engine_bridge._engines.http import pool as _pool
 from support.mock_server import continuation, status, until
 from support.tiny import save_tiny_llama
@@ -188,3 +195,25 @@ async def test_the_admin_key_goes_to_the_control_routes_alone_and_is_hidden(dev_
     keys = {exchange.path: exchange.headers["authorization"] for exchange in server.seen}
     assert keys["/v1/completions"] == "Bearer sk-user"
     assert keys["/reset_prefix_cache"] == "Bearer sk-admin"
+
+
+@pytest.mark.parametrize(
+    ("version", "device", "is_taken"),
+    [("0.32.0+cpu", "cpu", False), ("0.32.0", "cuda", True), ("0.35.0", "cpu", True)],
+)
+async def test_a_server_that_would_keep_an_old_tied_head_takes_no_update(
+    serve, tmp_path, version, device, is_taken
+):
+    tied = save_tiny_llama(tmp_path, tie_word_embeddings=True)
+    config = {"vllm_config": {"device_config": {"device": device}}}
+    server = await serve(
+        "vllm",
+        id=tied,
+        dev_mode=True,
+        routes={
+            "/version": lambda exchange: exchange.answer({"version": version}),
+            "/server_info": lambda exchange: exchange.answer(config),
+        },
+    )
+    async with AsyncBridge(tied, engine=server.url) as bridge:
+        assert ("update_weights" in bridge.capabilities.features) == is_taken

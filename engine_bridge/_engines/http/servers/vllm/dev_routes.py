@@ -1,13 +1,33 @@
 """Weight updates, sleep and cache resets, through the routes of `VLLM_SERVER_DEV_MODE=1`."""
 
 import dataclasses
+import re
 from pathlib import Path
 
 from promptwire.engine_bridge._engines.http import replies as read
 from promptwire.engine_bridge._engines.http.client import Client
+from promptwire.engine_bridge._engines.http.replies import Json
 from promptwire.inputs import EngineError, UnsupportedError
 
 _FIRST_LABEL = "default"
+
+
+async def keeps_old_tied_head(client: Client) -> bool:
+    """On a CPU, vLLM before 0.35 does not renew its packed copy of a head that is tied."""
+    try:
+        version = read.required(await client.query("/version"), "version", str)
+    except MissingRouteError:
+        return False
+    found = re.match(r"0\.(\d+)", version)
+    return found is not None and int(found[1]) < 35 and _is_on_cpu(await _config_of(client))
+
+
+async def _config_of(client: Client) -> Json:
+    return read.required(await client.ask("/server_info?config_format=json"), "vllm_config", dict)
+
+
+def _is_on_cpu(config: Json) -> bool:
+    return read.optional(read.required(config, "device_config", dict), "device", str) == "cpu"
 
 
 @dataclasses.dataclass
@@ -35,12 +55,10 @@ class DevRoutes:
         await self.client.command("/resume")
 
     async def sleep(self) -> None:
-        info = await self.client.ask("/server_info?config_format=json")
-        config = read.required(info, "vllm_config", dict)
-        device = read.optional(read.required(config, "device_config", dict), "device", str)
+        config = await _config_of(self.client)
         model = read.required(config, "model_config", dict)
         # A CPU server has no device memory to free, and does not take the flag.
-        if device != "cpu" and not read.optional(model, "enable_sleep_mode", bool):
+        if not _is_on_cpu(config) and not read.optional(model, "enable_sleep_mode", bool):
             raise UnsupportedError(
                 f"{self.client.url} would keep its memory while it sleeps; "
                 "start it with --enable-sleep-mode"

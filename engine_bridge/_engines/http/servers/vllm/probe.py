@@ -9,6 +9,7 @@ from promptwire.engine_bridge._engines.http.errors import MissingRouteError, Ret
 from promptwire.engine_bridge._engines.http.local_model import SAMPLE_TEXT, LocalModel
 from promptwire.engine_bridge._engines.http.replies import Json
 from promptwire.engine_bridge._engines.http.servers.identity import check_tokenizer
+from promptwire.engine_bridge._engines.http.servers.vllm.dev_routes import keeps_old_tied_head
 from promptwire.engine_bridge._engines.http.servers.vllm.logprobs_mode import ServerMode, find_mode
 from promptwire.engine_bridge._engines.http.servers.vllm.replies import cached_tokens
 from promptwire.engine_bridge._engines.http.servers.vllm.requests import COMPLETIONS, GENERATE
@@ -58,8 +59,14 @@ async def probe(client: Client, card: Json, model: LocalModel) -> Capabilities:
         "image": model.takes_images and await _has_route(client, GENERATE),
         **dict.fromkeys(_DEV_FEATURES, has_dev_routes),
     }
+    capabilities = _in_mode(await find_mode(client, trial, model, max_logprobs))
+    refusals = dict(capabilities.refusals)
+    if has_dev_routes and model.has_tied_head and await keeps_old_tied_head(client):
+        enabled["update_weights"] = False
+        refusals["update_weights"] = "on a CPU it would keep the old tied lm_head; use vLLM 0.35"
     return dataclasses.replace(
-        _in_mode(await find_mode(client, trial, model, max_logprobs)),
+        capabilities,
+        refusals=refusals,
         features=frozenset(name for name in VLLM_SERVER.features if enabled.get(name, True)),
         max_model_len=read.count(card, "max_model_len", 1),
         max_logprobs=max_logprobs,
