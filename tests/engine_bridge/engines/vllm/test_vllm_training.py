@@ -10,7 +10,6 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, TopPLogitsWarper
 
 from promptwire import EngineError, InputError, SamplingParams
-from promptwire.engine_bridge._engines.vllm.weights.staging import StagedCheckpoint
 from promptwire.testing.conformance import save_lora_adapter
 from support.real_vllm import open_requests, save_tiny_vllm_llama, vllm_bridge
 
@@ -172,6 +171,8 @@ def test_an_adapter_applies_to_the_new_weights(bridge, model, folder, tmp_path):
 
 
 def test_after_a_failure_inside_vllm_nothing_is_served_until_an_update_succeeds(bridge, model):
+    from promptwire.engine_bridge._engines.vllm.weights.staging import StagedCheckpoint
+
     write = StagedCheckpoint.write
 
     def write_a_misfit(self, weights):
