@@ -264,7 +264,8 @@ async def test_an_engine_without_logprobs_leaves_them_unknown(pre):
     async with scripted(pre, [[70]], engine={"capabilities": plain}) as (bridge, _):
         with pytest.raises(UnsupportedError, match="cannot pin"):
             bridge.session(pin=True)
-        session = bridge.session()
+        with pytest.warns(UserWarning, match="NaN"):
+            session = bridge.session()
         await session.complete([50])
     assert [math.isnan(value) for value in session.logprobs] == [False, True, True]
 

@@ -233,8 +233,12 @@ def test_a_client_that_hangs_up_ends_its_request(http):
         lines = response.iter_lines()
         assert next(lines).startswith("data:")
         assert "tgi_batch_current_size 1.0" in http.get("/metrics").text
-    while "tgi_batch_current_size 0.0" not in (metrics := http.get("/metrics").text):
+    # The failure is counted last, once the request has ended.
+    deadline = time.monotonic() + 60
+    while 'err="cancelled"' not in (metrics := http.get("/metrics").text):
+        assert time.monotonic() < deadline
         time.sleep(0.02)
+    assert "tgi_batch_current_size 0.0" in metrics
     assert 'tgi_request_failure{err="cancelled"} 1.0' in metrics
 
 
