@@ -140,7 +140,9 @@ async def _check_tokenizer(client: Client, model: LocalModel) -> None:
     text = {"prompt": SAMPLE_TEXT, "add_special_tokens": False}
     ids = {"tokens": list(model.sample_tokens), "skip_special_tokens": False}
     encoded = read.required(await client.query("/v1/tokenize", text), "tokens", list)
-    decoded = read.required(await client.query("/v1/detokenize", ids), "text", str)
+    decoded = ""
+    if encoded == model.sample_text_ids:  # Another tokenizer may refuse our ids as out of range.
+        decoded = read.required(await client.query("/v1/detokenize", ids), "text", str)
     check_tokenizer(client, model, encoded, decoded)
 
 

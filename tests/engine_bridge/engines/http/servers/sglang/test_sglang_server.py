@@ -5,6 +5,7 @@ import copy
 import math
 import sys
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,8 @@ GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=0
 
 @pytest.fixture(scope="module")
 def server(run_server, tiny_model, tmp_path_factory):
+    import psutil
+
     assert (SGLANG / "stamp").exists(), "run scripts/build-sglang first"
     with run_server(
         [
@@ -64,6 +67,11 @@ def server(run_server, tiny_model, tmp_path_factory):
         no_proxy="127.0.0.1",
     ) as server:
         yield server
+        # Its own shutdown takes longer than `run_server` waits.
+        parent = psutil.Process(server.process.pid)
+        for process in (parent, *parent.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 @pytest.fixture(scope="module")
