@@ -6,6 +6,7 @@ from pathlib import Path
 
 from promptwire.engine_bridge._engines.http import replies as read
 from promptwire.engine_bridge._engines.http.client import Client
+from promptwire.engine_bridge._engines.http.errors import MissingRouteError
 from promptwire.engine_bridge._engines.http.replies import Json
 from promptwire.inputs import EngineError, UnsupportedError
 
