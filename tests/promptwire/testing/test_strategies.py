@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import find, given, settings
 from hypothesis import strategies as st
-from hypothesis.errors import InvalidArgument
+from hypothesis.errors import InvalidArgument, NoSuchExample
 
 import promptwire
 from promptwire import InputError, SamplingParams, StreamingInput, validate_prompt
@@ -109,6 +109,21 @@ def test_they_reach_the_awkward_corners(pre):
     assert reaches(pw.embeds_prompts(), lambda p: p["prompt_embeds"].dtype is torch.bfloat16)
     assert reaches(pw.images(), lambda image: getattr(image, "mode", None) == "I;16")
     assert reaches(pw.audio_clips(), lambda clip: isinstance(clip, bytes))
+
+
+def test_allowed_token_ids_are_drawn_only_when_asked_for(pre):
+    asked = pw.sampling_params(preprocessor=pre, allowed_token_ids=True)
+    assert find(asked, lambda params: params.allowed_token_ids).allowed_token_ids == (0,)
+    with pytest.raises(NoSuchExample):
+        find(pw.sampling_params(), lambda params: params.allowed_token_ids, settings=FEW)
+
+
+@FEW
+@given(data=st.data())
+def test_a_template_that_prints_no_calls_or_reasoning_gets_none(pre, data):
+    chat = data.draw(pw.chat_prompts(preprocessor=pre))
+    assert "tools" not in chat
+    assert all(message.keys() == {"role", "content"} for message in chat["messages"])
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from typing import Any
 
 from hypothesis import strategies as st
+from hypothesis.errors import InvalidArgument
 
 from promptwire.inputs import MAX_SEED, SamplingParams
 from promptwire.preprocess import InputPreprocessor
@@ -11,7 +12,11 @@ from promptwire.testing.strategies._text import texts
 
 
 def sampling_params(
-    *, preprocessor: InputPreprocessor | None = None, max_tokens: int = 16, max_n: int = 3
+    *,
+    preprocessor: InputPreprocessor | None = None,
+    max_tokens: int = 16,
+    max_n: int = 3,
+    allowed_token_ids: bool = False,
 ) -> st.SearchStrategy[SamplingParams]:
     """Draw sampling parameters, including the edges of their ranges.
 
@@ -21,6 +26,8 @@ def sampling_params(
         preprocessor: Draw only what this preprocessor's model accepts.
         max_tokens: The largest `max_tokens` to draw.
         max_n: The largest `n` to draw.
+        allowed_token_ids: Also draw that field, which not every engine declares. It never comes
+            with `min_tokens` or `bad_words`, which could ban all of its ids.
 
     Returns:
         A strategy for `SamplingParams`.
@@ -29,6 +36,8 @@ def sampling_params(
         InvalidArgument: An argument is invalid.
     """
     target = target_of(preprocessor, max_tokens=max_tokens, max_n=max_n)
+    if not isinstance(allowed_token_ids, bool):
+        raise InvalidArgument(f"allowed_token_ids={allowed_token_ids!r} must be True or False")
     ids = st.integers(0, target.vocab_size - 1)
     top = st.integers(0, min(5, target.vocab_size))
     optional: dict[str, st.SearchStrategy[object]] = {
@@ -52,10 +61,15 @@ def sampling_params(
         "logprobs": top,
         "prompt_logprobs": top,
     }
+    if allowed_token_ids:
+        optional["allowed_token_ids"] = st.lists(ids, min_size=1, max_size=5, unique=True)
     fields = st.fixed_dictionaries({"max_tokens": st.integers(0, max_tokens)}, optional=optional)
     return fields.map(_build)
 
 
 def _build(fields: dict[str, Any]) -> SamplingParams:
+    if "allowed_token_ids" in fields:
+        # Either could ban every id that is allowed.
+        fields = fields | {"min_tokens": 0, "bad_words": []}
     least = min(fields.get("min_tokens", 0), fields["max_tokens"])
     return SamplingParams(**fields | {"min_tokens": least})

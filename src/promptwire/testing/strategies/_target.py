@@ -1,5 +1,6 @@
 """What a strategy needs to know about the model that it draws for."""
 
+import functools
 import warnings
 from dataclasses import dataclass
 from typing import TypeVar, cast
@@ -9,10 +10,12 @@ from hypothesis.errors import InvalidArgument
 
 from promptwire.inputs import DEFAULT_LIMITS, InputError, Limits, Prompt, UnsupportedError
 from promptwire.preprocess import InputPreprocessor, pipeline_of
+from promptwire.testing.strategies._tools import Tool
 
 _T = TypeVar("_T")
 
 _USUAL_MARKERS = ("<|im_start|>", "<|im_end|>", "<|endoftext|>", "<s>", "</s>", "[INST]", "[SEP]")
+_QUESTION = {"role": "user", "content": "Hi"}
 
 
 @dataclass(frozen=True)
@@ -33,14 +36,14 @@ class Target:
     is_encoder_decoder: bool | None = None
 
     def accepts(self, prompt: object) -> bool:
-        if self.preprocessor is None:
-            return True
+        return self.preprocessor is None or self._token_ids(self.preprocessor, prompt) is not None
+
+    def _token_ids(self, preprocessor: InputPreprocessor, prompt: object) -> list[int] | None:
         try:
             with warnings.catch_warnings(action="ignore"):
-                self.preprocessor.token_ids(cast(Prompt, prompt), max_length=self.max_length)
+                return preprocessor.token_ids(cast(Prompt, prompt), max_length=self.max_length)
         except (InputError, UnsupportedError):
-            return False
-        return True
+            return None
 
     def accepted(self, drawn: st.SearchStrategy[_T]) -> st.SearchStrategy[_T]:
         """Filter out the rare draws that only the model can refuse, such as text with no tokens."""
@@ -49,6 +52,35 @@ class Target:
     @property
     def takes_chats(self) -> bool:
         return self.accepts({"messages": [{"role": "user", "content": "Hi"}]})
+
+    @functools.cached_property
+    def takes_reasoning(self) -> bool:
+        reply = {"role": "assistant", "content": "Hi", "reasoning_content": "quince"}
+        return self._prints(
+            {"messages": [_QUESTION, reply], "add_generation_prompt": False}, "quince"
+        )
+
+    @functools.cached_property
+    def max_calls(self) -> int:
+        """How many calls to draw in one message: 2, or less if the template cannot print them."""
+        return next((count for count in (2, 1) if self._prints_calls(count)), 0)
+
+    def _prints_calls(self, count: int) -> bool:
+        tool, words = Tool("search", {"query": "string"}), ["quince", "medlar"][:count]
+        calls = [tool.call(i, {"query": word}) for i, word in enumerate(words)]
+        messages = [
+            _QUESTION,
+            {"role": "assistant", "content": "", "tool_calls": calls},
+            *({"role": "tool", "tool_call_id": call["id"], "content": "damson"} for call in calls),
+        ]
+        return self._prints({"messages": messages, "tools": [tool.schema()]}, *words, "damson")
+
+    def _prints(self, chat: object, *words: str) -> bool:
+        """Whether the model takes this chat, and its tokens have these words."""
+        if self.preprocessor is None:
+            return True
+        ids = self._token_ids(self.preprocessor, chat)
+        return ids is not None and all(word in self.preprocessor.decode(ids) for word in words)
 
 
 def target_of(preprocessor: object, **sizes: object) -> Target:
