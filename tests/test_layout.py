@@ -150,6 +150,7 @@ def test_each_folder_of_tests_mirrors_a_folder_of_source():
         ".".join(path.parent.relative_to(ROOT / "tests").parts)
         for path in (ROOT / "tests").glob("*/**/test_*.py")
     }
+    tested.remove("gpu")  # The tests of scripts/test-gpu, which has its own settings for pytest.
     assert {plain(name) for name in tested} - {plain(name) for name in FOLDERS} == set()
 
 
