@@ -34,7 +34,8 @@ PUBLIC = {
         validate_prompt
     """,
     "promptwire.preprocess": """
-        IOProcessor InputPreprocessor MediaCacheStats ModelInfo ParsedReply ParseError TrainingExample collate
+        IOProcessor InputPreprocessor MediaCacheStats ModelInfo ParsedReply ParseError
+        TrainingExample collate
     """,
     "promptwire.engine_bridge": """
         AsyncBridge AsyncSession Bridge BridgeOptions Capabilities Delta EmbeddingEngine Engine

@@ -5,7 +5,7 @@ import warnings
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Self
+from typing import Self, cast
 
 from promptwire.engine_bridge._request import (
     Awaited,
@@ -107,8 +107,9 @@ class AsyncSession(SessionRecord):
         async def run() -> ProcessorInputs:
             planner = await self._planner(streaming=False)
             inputs = (await off_loop(planner.plan_turn, call)).plan.inputs
-            inputs = copy_tree(inputs, "the context", state.host.checker.limits)
-            return inputs
+            return cast(
+                ProcessorInputs, copy_tree(inputs, "the context", state.host.checker.limits)
+            )
 
         return run()
 

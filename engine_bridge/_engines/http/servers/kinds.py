@@ -27,7 +27,10 @@ async def connect(client: Client, model: LocalModel, options: ServerOptions) -> 
     """
     try:
         async with asyncio.timeout(options.timeout + options.connect_timeout):
-            cards = await sglang.with_first_name(client, await list_cards(client))
+            cards = await list_cards(client)
+            for kind in KINDS:
+                if hasattr(kind, "correct_cards"):
+                    cards = await kind.correct_cards(client, cards)
             card = find_card(client, cards, model, options.served_model_name)
             for kind in KINDS:
                 if card.get("owned_by") == kind.owned_by:

@@ -15,7 +15,11 @@ from promptwire.engine_bridge._protocol import Capabilities, EngineOutput, Engin
 
 
 class Server(Protocol):
-    """One running server, which has been checked to serve our model."""
+    """One running server, which has been checked to serve our model.
+
+    A kind whose /v1/models may not name the model also has a class method `correct_cards(client,
+    cards)`, which returns the entries to search. It gets those of every kind of server.
+    """
 
     label: ClassVar[str]
     """The name of this kind of server in error messages."""

@@ -4,9 +4,6 @@ Its sampler differs from ours in its stop rules, its filters and its logprobs. `
 a request gets our meaning or refuses it, and `generation.py` carries that out.
 """
 
-from promptwire.engine_bridge._engines.http.servers.sglang.server import (
-    SglangServer,
-    with_first_name,
-)
+from promptwire.engine_bridge._engines.http.servers.sglang.server import SglangServer
 
-__all__ = ["SglangServer", "with_first_name"]
+__all__ = ["SglangServer"]

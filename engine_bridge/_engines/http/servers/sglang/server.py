@@ -66,6 +66,16 @@ class SglangServer:
     concurrency: int = 64
 
     @classmethod
+    async def correct_cards(cls, client: Client, cards: list[Json]) -> list[Json]:
+        """Add the name that SGLang started with. After an update it lists the new folder instead."""
+        if not cards or cards[0].get("owned_by") != cls.owned_by:
+            return cards
+        info = await client.query("/server_info")
+        name, path = (read.required(info, key, str) for key in ("served_model_name", "model_path"))
+        others = [card for card in cards if card["id"] != name]
+        return [cards[0] | {"id": name, "root": path}, *others]
+
+    @classmethod
     async def connect(
         cls, client: Client, card: Json, model: LocalModel, options: ServerOptions
     ) -> Self:
@@ -124,16 +134,6 @@ class SglangServer:
             await self.client.command(path, body)
         except InputError as error:  # These routes report any failure as error 400.
             raise EngineError(str(error)) from None
-
-
-async def with_first_name(client: Client, cards: list[Json]) -> list[Json]:
-    """Add the name that SGLang started with. After an update it lists the new folder instead."""
-    if not cards or cards[0].get("owned_by") != SglangServer.owned_by:
-        return cards
-    info = await client.query("/server_info")
-    name, path = (read.required(info, key, str) for key in ("served_model_name", "model_path"))
-    others = [card for card in cards if card["id"] != name]
-    return [cards[0] | {"id": name, "root": path}, *others]
 
 
 async def _check_tokenizer(client: Client, model: LocalModel) -> None:
