@@ -67,7 +67,7 @@ class SglangServer:
 
     @classmethod
     async def correct_cards(cls, client: Client, cards: list[Json]) -> list[Json]:
-        """Add the name that SGLang started with. After an update it lists the new folder instead."""
+        """Add the name that SGLang started with. After an update it lists the new folder."""
         if not cards or cards[0].get("owned_by") != cls.owned_by:
             return cards
         info = await client.query("/server_info")
