@@ -61,21 +61,27 @@ class VllmServer(DevRoutes):
     async def generate(self, request: EngineRequest) -> AsyncGenerator[EngineOutput, None]:
         check_request(request, self.capabilities, self.options)
         adapter, grammar = request.params.lora_adapter, request.params.structured_outputs
-        try:
-            async with aclosing(
-                self._generate(request, await self._model_name(adapter))
-            ) as outputs:
-                async for output in outputs:
-                    yield output
-        except MissingRouteError:
-            self.adapters = frozenset()
-            await self._model_name(adapter)  # Raises if the adapter has been unloaded.
-            raise
-        except RetryableError as error:
-            if grammar is not None and str(error).endswith(_FAILED_REQUEST):
-                problem = "the server could not compile or follow it; simplify it"
-                raise grammar_error(grammar, problem) from None
-            raise
+        # After a refused request, the next for its image fails once, just as a grammar does.
+        may_be_cache_miss = decoder_side(request.inputs)["type"] == "multimodal"
+        while True:
+            try:
+                name = await self._model_name(adapter)
+                async with aclosing(self._generate(request, name)) as outputs:
+                    async for output in outputs:
+                        may_be_cache_miss = False
+                        yield output
+                return
+            except MissingRouteError:
+                self.adapters = frozenset()
+                await self._model_name(adapter)  # Raises if the adapter has been unloaded.
+                raise
+            except RetryableError as error:
+                if grammar is None or not str(error).endswith(_FAILED_REQUEST):
+                    raise
+                if not may_be_cache_miss:
+                    problem = "the server could not compile or follow it; simplify it"
+                    raise grammar_error(grammar, problem) from None
+                may_be_cache_miss = False
 
     async def _generate(
         self, request: EngineRequest, name: str
