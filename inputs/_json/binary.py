@@ -41,7 +41,7 @@ def save_array(array: Array, path: str) -> str:
     from safetensors import SafetensorError
     from safetensors.numpy import save
 
-    if numpy.ma.isMaskedArray(array):
+    if isinstance(array, numpy.ma.MaskedArray):
         raise InputError(f"{path} is a masked array, which safetensors cannot hold")
     try:
         # safetensors reads the buffer in order, whatever the array's strides are.
