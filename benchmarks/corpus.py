@@ -12,10 +12,14 @@ _WORD = re.compile(r"[A-Za-z][a-z]*(?:[-’'][a-z]+)?[,.;:]?|\d{1,4}")
 
 
 @functools.cache
+def _all_words() -> list[str]:
+    return [word for name in sorted(topics) for word in topics[name].split()]
+
+
+@functools.cache
 def _prose() -> tuple[list[str], dict[str, list[str]]]:
     """The words of the prose in Python's own manual, and the words that follow each."""
-    words = [word for name in sorted(topics) for word in topics[name].split()]
-    words = [word for word in words if _WORD.fullmatch(word)]
+    words = [word for word in _all_words() if _WORD.fullmatch(word)]
     following = defaultdict(list)
     for word, after in pairwise([*words, words[0]]):
         following[word].append(after)
@@ -38,6 +42,12 @@ class Corpus:
             word = options[int(draw() * len(options))]
             walk.append(word)
         return " ".join(walk)
+
+    def passage(self, length: int) -> str:
+        """Words in a row from the manual, as they are written there."""
+        words = _all_words()
+        start = self._random.randrange(len(words) - length)
+        return " ".join(words[start : start + length])
 
     def texts(self, count: int, length: int) -> list[str]:
         return [self.text(length) for _ in range(count)]

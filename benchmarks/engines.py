@@ -16,6 +16,7 @@ from benchmarks.worker import BenchmarkError, Worker
 _REQUESTS, _TOKENS = 16, 32
 _TURNS, _CHUNK_TOKENS, _REPLY_TOKENS = 10, 96, 4
 _BARE, _EMBEDDED = "bare AsyncLLM", "embedded"
+_READS = ("tolist", "item", "numpy", "cpu", "__bool__", "__int__", "__float__")
 
 Times = dict[str, list[float]]
 Generate = Callable[[list[str]], Awaitable[list[list[int]]]]
@@ -27,6 +28,8 @@ def run_embedded(repeats: int, seed: int) -> Iterator[Row]:
         yield speedup("embedded", "Embedded engine, 16 requests of 32 tokens", times, 0.9)
         times = worker.call("engines.embedded_sampling", min(repeats, 3), seed)
         yield speedup("embedded", "Embedded engine, 64 sampled requests of 32 tokens", times, 1.2)
+        reads = worker.call("engines.embedded_reads", seed)
+        yield Row("embedded", "Reads from the device in a step of 64 rows", reads, "", None, 2)
         times = worker.call("engines.embedded_turns", repeats, seed)
         yield speedup("embedded", "Embedded engine, first token of turn 10", times, 4)
 
@@ -76,6 +79,36 @@ def embedded_sampling(repeats: int, seed: int) -> Times:
 
     contenders = {US: _through(bridge, **sampling), "generate": generate}
     return runner.run(_race(contenders, repeats, seed, 64, is_greedy=False))
+
+
+def embedded_reads(seed: int) -> int:
+    """The most values that the sampler moves to the host in one step, counted as calls."""
+    from unittest.mock import patch
+
+    from torch.overrides import TorchFunctionMode
+
+    from promptwire import SamplingParams
+    from promptwire.engine_bridge._engines.transformers.scheduling import batch
+
+    counts, sample = [], batch.sample
+
+    class Counting(TorchFunctionMode):
+        def __torch_function__(
+            self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            counts[-1] += function.__name__ in _READS
+            return function(*args, **kwargs or {})
+
+    def counted(*arguments: Any) -> None:
+        counts.append(0)
+        with Counting():
+            sample(*arguments)
+
+    runner, _, bridge = _embedded()
+    params = SamplingParams(temperature=0.7, top_p=0.9, max_tokens=4, ignore_eos=True)
+    with patch.object(batch, "sample", counted):
+        runner.run(bridge.complete_batch(Corpus([seed, "reads"]).texts(64, 2), params))
+    return max(counts)
 
 
 def embedded_turns(repeats: int, seed: int) -> Times:

@@ -33,6 +33,8 @@ class Case(NamedTuple):
     model: str
     peers: tuple[str, ...]
     target: float
+    process: str | None = None
+    """The contender in whose process all of them run. By default each has its own."""
 
 
 CASES = {
@@ -43,7 +45,15 @@ CASES = {
     ),
     "chat": (
         Case("A chat of 50 turns, whole at each turn", "chat", SMOLLM, (*_PEERS, RENDERERS), 2),
-        Case("The same chat as a session", "session", SMOLLM, (_WHOLE_CHAT,), 1),
+        Case(
+            "A chat of ordinary prose, in one process",
+            "prose_chat",
+            SMOLLM,
+            (VLLM_FAST,),
+            2,
+            VLLM_FAST,
+        ),
+        Case("The first chat as a session", "session", SMOLLM, (_WHOLE_CHAT,), 1),
     ),
     "families": (
         Case("2,000 prompts, T5's tokenizer", "short", T5, (TRANSFORMERS,), 1),
@@ -86,7 +96,7 @@ def _times(
             who, workload = (US, "chat") if name == _WHOLE_CHAT else (name, case.workload)
             # The last contender's threads spin for a moment after their work.
             time.sleep(_SETTLE_SECONDS)
-            seconds, hashes[name] = workers[who].call(
+            seconds, hashes[name] = workers[case.process or who].call(
                 "workloads.measure", workload, who, case.model, [seed, case.name, repeat]
             )
             if repeat >= 0:

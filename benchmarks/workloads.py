@@ -30,8 +30,15 @@ def shared(contender: Any, corpus: Corpus, scale: int) -> Run:
 
 
 def chat(contender: Any, corpus: Corpus, scale: int) -> Run:
+    return _growing_chat(contender, _messages(corpus.text, 50 * scale))
+
+
+def prose_chat(contender: Any, corpus: Corpus, scale: int) -> Run:
+    return _growing_chat(contender, _messages(corpus.passage, 50 * scale))
+
+
+def _growing_chat(contender: Any, messages: list[dict[str, str]]) -> Run:
     """The result is the last turn's ids, and the length of every turn."""
-    messages = _messages(corpus, 50 * scale)
 
     def run() -> list[Any]:
         lengths = []
@@ -49,7 +56,7 @@ def session(contender: Any, corpus: Corpus, scale: int) -> Run:
     from promptwire.preprocess import pipeline_of
     from promptwire.preprocess._prepare.context import Context, append_reply, extend
 
-    messages = _messages(corpus, 50 * scale)
+    messages = _messages(corpus.text, 50 * scale)
     pipeline, tokenizer = pipeline_of(contender.pre), contender.pre.tokenizer
     replies = tokenizer([reply["content"] + tokenizer.eos_token for reply in messages[1::2]])
 
@@ -102,6 +109,6 @@ def decoded(photo: bytes) -> Any:
     return Image.open(io.BytesIO(photo)).convert("RGB")
 
 
-def _messages(corpus: Corpus, turns: int) -> list[dict[str, str]]:
+def _messages(text: Callable[[int], str], turns: int) -> list[dict[str, str]]:
     roles = ["user", "assistant"] * turns
-    return [{"role": role, "content": corpus.text(40)} for role in roles]
+    return [{"role": role, "content": text(40)} for role in roles]
