@@ -71,8 +71,9 @@ def test_each_kind_of_reply_parses_back(model_of, name, special):
 def test_every_template_of_trl_parses_back(model_of):
     outcomes = {name: sweep(model_of(name)) for name in trl_templates()}
     assert [name for name, cases in outcomes.items() if not all(cases.values())] == []
-    assert sum("call" in cases for cases in outcomes.values()) >= 74
-    assert sum("reasoning" in cases for cases in outcomes.values()) >= 40
+    # The manual's figures: the templates that write a call, or reasoning, in any of the cases.
+    written = [" ".join(cases) for cases in outcomes.values()]
+    assert [sum(kind in cases for cases in written) for kind in ("call", "reasoning")] == [76, 48]
 
 
 @pytest.mark.parametrize("name", mostly_slow([*FAMILIES, "list", "escaped xml"]))
