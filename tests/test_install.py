@@ -47,7 +47,7 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("publish", [built_wheel, git_url])
+@pytest.mark.parametrize("publish", [built_wheel, pytest.param(git_url, marks=pytest.mark.slow)])
 def test_an_install_runs_the_main_job_beside_modules_of_our_folders_names(publish, tmp_path):
     source, home, project = tmp_path / "source", tmp_path / "venv", tmp_path / "project"
     for name in ("inputs", "preprocess", "engine_bridge", "src"):

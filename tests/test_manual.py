@@ -37,7 +37,11 @@ def test_the_manuals_code_and_the_examples_pass_mypy_strict(tmp_path):
     assert done.returncode == 0, done.stdout
 
 
-@pytest.mark.parametrize("page", CODE_PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [CODE_PAGES[0], *(pytest.param(page, marks=pytest.mark.slow) for page in CODE_PAGES[1:])],
+    ids=lambda page: page.name,
+)
 def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     compile(code_of(page, with_needs=True), str(page), "exec")
@@ -75,12 +79,14 @@ def run_example(name, capsys):
     return capsys.readouterr().out.splitlines()
 
 
+@pytest.mark.slow
 def test_the_library_example_answers_each_kind_of_prompt(capsys):
     *france, spain = run_example("complete.py", capsys)
     assert france == ["text:  Paris", "ids:  Paris", "embeddings:  Paris"]
     assert "Madrid" in spain
 
 
+@pytest.mark.slow
 def test_the_session_example_builds_on_its_first_reply(capsys):
     first, second = run_example("streaming_session.py", capsys)
     assert first == " Paris"

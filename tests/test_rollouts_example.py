@@ -1,6 +1,7 @@
 import runpy
 from pathlib import Path
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -10,6 +11,7 @@ from support.models import SMOLLM
 EXAMPLE = Path(__file__).parents[1] / "examples" / "rollouts.py"
 
 
+@pytest.mark.slow
 async def test_the_logprobs_of_rollouts_equal_one_forward_pass():
     collect = runpy.run_path(str(EXAMPLE))["collect"]
     async with AsyncBridge(SMOLLM, engine="transformers", dtype="float32") as bridge:

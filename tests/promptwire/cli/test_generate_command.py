@@ -296,9 +296,8 @@ def test_flash_attention_is_spelt_each_engines_way(monkeypatch):
         assert model.bridge_options["engine_options"] == options
 
 
-@pytest.mark.parametrize(
-    ("ending", "code"), [("ctrl-c", 130), pytest.param("closed pipe", 141, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("ending", "code"), [("ctrl-c", 130), ("closed pipe", 141)])
 def test_the_default_model_streams_and_ends_quietly(ending, code):
     command = [sys.executable, "-m", "promptwire", "generate", "-p", PROMPT, "-t", "0"]
     with subprocess.Popen(

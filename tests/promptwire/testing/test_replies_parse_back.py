@@ -52,5 +52,7 @@ def test_a_rendered_reply_parses_back_whole_and_streamed(model_with, name, data)
         ]
         # The parser drops the whitespace around these two.
         content, reasoning = reply["content"].strip(), reply.get("reasoning_content", "").strip()
-        if content or calls:
+        # A model that writes one of these ends its reply or opens a part of it.
+        spells_a_token = any(token in repr(reply) for token in model.tokenizer.get_added_vocab())
+        if (content or calls) and not spells_a_token:
             assert model.comes_back(content, reasoning, calls) is not False, reply
