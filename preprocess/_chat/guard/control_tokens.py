@@ -82,9 +82,10 @@ class ControlTokens:
 
     def hides_token(self, masked: str) -> bool:
         """Whether a control token would form if the text were unmasked."""
-        return _MASK in masked and any(
-            self.pattern.search(self.unmask(piece)) for piece in self.split(masked)[::2]
-        )
+        if _MASK not in masked:
+            return False
+        # A NUL in place of each of the template's own tokens keeps the texts beside it apart.
+        return bool(self.pattern.search(self.unmask(self.pattern.sub("\0", masked))))
 
     def _mask_name(self, name: object) -> object:
         # Templates look names up, so a name stays as it is unless it holds a whole token.

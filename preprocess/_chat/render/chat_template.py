@@ -89,9 +89,15 @@ class ChatTemplate:
             name: mask(value) if name == "documents" else value
             for name, value in options.variables.items()
         }
-        masked = [m if m["role"] in _TRUSTED_ROLES else mask(m) for m in messages]
+        masked = [m if m["role"] in _TRUSTED_ROLES else self._mask_message(m) for m in messages]
         options = Options(mask(options.tools), variables, options.now)
         return self.jinja.render(masked, options, generation)
+
+    def _mask_message(self, message: Message) -> Message:
+        # Most messages are a user's text and nothing else, which is quicker to mask alone.
+        if len(message) == 2 and message["role"] == "user" and "content" in message:
+            return {**message, "content": self.controls.mask(message["content"])}
+        return self.controls.mask(message)
 
 
 def _untrusted_text(messages: Sequence[Message], options: Options) -> str:

@@ -156,7 +156,9 @@ class ItemStore:
                 return Processed(count.ids)
         with _cpu_slots(os.getpid()):
             output = self._processor.process(item.modality, [media], scope.options, path)
-            # A processor's tensor may share memory with the item, which the caller gets back.
+            if is_image(media):
+                return output
+            # A tensor may share memory with an array, which the caller gets back.
             return replace(output, tensors=copy_tree(output.tensors, path))
 
     def _store(self, item: Item, entry: Entry) -> None:
