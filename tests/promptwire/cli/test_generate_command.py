@@ -103,6 +103,7 @@ def test_without_a_window_the_default_is_dropped_and_a_value_is_refused(run, scr
     assert run("-p", PROMPT, "--repeat-penalty", "1") == (0, " Paris.\n", "")
 
 
+@pytest.mark.slow
 def test_the_window_is_real_on_the_embedded_engine(run, tiny_model, reference_tokenizer):
     import torch
     from transformers import AutoModelForCausalLM

@@ -24,6 +24,8 @@ from huggingface_hub.errors import OverloadedError, ValidationError
 from support.tgi import conforms, events
 from support.tiny import save_tiny_llama
 
+pytestmark = pytest.mark.slow
+
 PROMPT = "The capital of France is"
 KEY = "test-key"
 COMMAND = [sys.executable, "-m", "promptwire", "serve", "--port", "0"]

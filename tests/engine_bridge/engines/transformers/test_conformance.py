@@ -33,6 +33,7 @@ def bridge(request, tmp_path_factory):
         yield bridge
 
 
+@pytest.mark.slow
 def test_smollm2_gives_the_reply_of_generate(reference_tokenizer):
     model = hf.AutoModelForCausalLM.from_pretrained(models.SMOLLM, dtype=torch.float32)
     inputs = reference_tokenizer("The capital of France is", return_tensors="pt")

@@ -34,6 +34,7 @@ def test_ids_and_tensors_equal_the_processors(name, count):
     assert_equals_processor(family(name).preprocess(prompt), processed_by_reference(name, prompt))
 
 
+@pytest.mark.slow
 def test_smolvlm_with_its_own_settings_equals_a_separately_loaded_autoprocessor():
     from transformers import AutoProcessor
 
