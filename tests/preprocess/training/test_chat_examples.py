@@ -1,7 +1,6 @@
 import itertools
 import pickle
 import re
-import time
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ from transformers import AutoTokenizer
 
 from promptwire import ContextLengthError, InputError, InputPreprocessor, UnsupportedError
 from support.chat_templates import assistant, byte_tokenizer, preprocessor_for, user
+from support.cpu_time import cpu_time
 from support.media_families import IMAGES, SMALL_TILES, TINY, assert_same_tensors, family
 from support.models import SMOLLM, T5
 from support.tokenizer_families import reference
@@ -255,13 +255,10 @@ def test_a_video_taken_as_images_belongs_to_its_message():
 )
 def test_the_cost_grows_linearly_with_the_turns(template, tmp_path):
     pre = preprocessor_for(AutoTokenizer.from_pretrained(SMOLLM), tmp_path, chat_template=template)
-
-    def seconds(turns, salt):
+    seconds = {40: [], 640: []}
+    for salt, turns in enumerate([40, 640] * 5):
         chat = {"messages": CHAT * turns, "cache_salt": str(salt)}
-        start = time.process_time()
-        pre.training_example(chat)
-        return time.process_time() - start
-
-    short, long = (min(seconds(turns, salt) for salt in range(5)) for turns in (40, 640))
+        with cpu_time(seconds[turns]):
+            pre.training_example(chat)
     # Sixteen times the turns; a quadratic cost would be 256 times.
-    assert long < 64 * short
+    assert min(seconds[640]) < 64 * min(seconds[40])

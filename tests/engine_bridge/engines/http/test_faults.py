@@ -1,7 +1,6 @@
 """One server that fails in each way that a network or a server can."""
 
 import asyncio
-import time
 from datetime import UTC, datetime, timedelta
 from email.utils import format_datetime
 
@@ -12,6 +11,7 @@ from promptwire.engine_bridge._engines.http import client as _client
 from promptwire.engine_bridge._engines.http import retries as _retries
 from promptwire.engine_bridge._engines.http.errors import RetryableError
 from promptwire.engine_bridge._engines.http.retries import back_off
+from support.cpu_time import cpu_time
 from support.mock_server import continuation, cut, ordinary, send, stall, status, until
 
 PROMPT = [504, 3575, 282]
@@ -195,14 +195,11 @@ async def test_a_body_that_is_announced_as_too_large_is_not_waited_for(serve, co
 
 async def test_ten_times_the_reply_takes_about_ten_times_the_work(serve, connect, kind):
     bridge = await connect(await serve(kind, max_model_len=8192))
-
-    async def seconds(tokens):
-        start = time.thread_time()
-        await bridge.complete(PROMPT, SamplingParams(max_tokens=tokens, logprobs=0))
-        return time.thread_time() - start
-
-    await seconds(10)
-    assert await seconds(3000) < 30 * await seconds(300)
+    seconds = {300: [], 3000: []}
+    for tokens in [300, 3000] * 3:
+        with cpu_time(seconds[tokens]):
+            await bridge.complete(PROMPT, SamplingParams(max_tokens=tokens, logprobs=0))
+    assert min(seconds[3000]) < 30 * min(seconds[300])
 
 
 def vllm_event(**choice):

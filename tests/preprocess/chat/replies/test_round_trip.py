@@ -1,13 +1,13 @@
 """A reply as its template renders it parses back, and a stream equals the whole."""
 
 import json
-import time
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.chat_templates import trl_templates
+from support.cpu_time import cpu_time
 from support.reply_sweep import CASES, OWN_TEMPLATES, parts_of, streamed, sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore:the chat template")
@@ -125,11 +125,9 @@ def test_a_damaged_reply_streams_as_it_parses_and_loses_no_text(model_of, name, 
 def test_streaming_takes_linear_time(model_of, name, start, repeated):
     model = model_of(name)
     parser, unit = model.parser(), model.encode(repeated)
-
-    def seconds(length):
+    seconds = {2000: [], 16000: []}
+    for length in [2000, 16000] * 2:
         groups = [[token] for token in model.encode(start) + unit * (length // len(unit))]
-        before = time.process_time()
-        streamed(parser, groups)
-        return time.process_time() - before
-
-    assert seconds(16000) < 24 * seconds(2000) + 0.1
+        with cpu_time(seconds[length]):
+            streamed(parser, groups)
+    assert min(seconds[16000]) < 24 * min(seconds[2000]) + 0.1

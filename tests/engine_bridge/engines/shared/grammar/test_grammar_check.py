@@ -3,7 +3,6 @@
 import asyncio
 import signal
 import sys
-import time
 
 import pytest
 from llguidance import LLMatcher, LLTokenizer
@@ -12,6 +11,7 @@ from promptwire import EngineError, InputError, StructuredOutputs, UnsupportedEr
 from promptwire.engine_bridge._engines.shared.grammar import check, check_grammar, lark_grammar
 from promptwire.engine_bridge._engines.shared.grammar import process as process_module
 from promptwire.engine_bridge._engines.shared.grammar.trials import TrialQueue
+from support.cpu_time import cpu_time
 from support.grammars import LINKS, chain
 from support.tgi import until
 
@@ -90,11 +90,12 @@ async def test_only_a_strict_check_needs_llguidance(monkeypatch):
 async def test_a_schema_that_was_seen_before_costs_under_5_ms():
     spec = StructuredOutputs(json=chain(20, LINKS["properties"]))
     await check_grammar(spec)
-    start = time.thread_time()
+    seconds = []
     for _ in range(100):
-        with pytest.raises(StopIteration):  # It returns without waiting for anything.
+        # It returns without waiting for anything.
+        with cpu_time(seconds), pytest.raises(StopIteration):
             check_grammar(spec).send(None)
-    assert time.thread_time() - start < 100 * 0.005
+    assert sum(seconds) < 100 * 0.005
 
 
 async def test_one_process_tries_many_grammars(trials):
