@@ -9,6 +9,7 @@ from promptwire.preprocess._chat.render.adapter import MessageAdapter
 from promptwire.preprocess._chat.render.end_tokens import EndTokens
 from promptwire.preprocess._chat.render.jinja_template import JinjaTemplate, Options, TemplateError
 from promptwire.preprocess._chat.render.messages import Message
+from promptwire.preprocess._chat.render.tagged_template import TaggedTemplate
 from promptwire.preprocess._tokenize import TextTokenizer
 
 _TRUSTED_ROLES = frozenset({"system", "developer", "assistant"})
@@ -41,6 +42,10 @@ class ChatTemplate:
         text = self.jinja.try_render(chat, generation=True) or ""
         return bos if text.startswith(bos) and text.count(bos) == 1 else ""
 
+    @cached_property
+    def _tagged(self) -> TaggedTemplate:
+        return TaggedTemplate(self.jinja, self.controls)
+
     def render(
         self, messages: Sequence[Message], options: Options, generation: bool = False
     ) -> str:
@@ -72,9 +77,14 @@ class ChatTemplate:
         select: Callable[[str], str],
     ) -> str:
         """The part of a chat's text that `select` picks, masked so that it is safe to tokenize."""
-        controls = self.controls
-        raw = select(self.render(messages, options, generation))
-        if not controls.needs_mask(_untrusted_text(messages, options)):
+        controls, untrusted = self.controls, _untrusted_text(messages, options)
+        is_safe = not controls.needs_mask(untrusted)
+        if not is_safe and self._tagged.applies_to(untrusted, options):
+            text, is_safe = self._tagged.render(messages, options, generation)
+        else:
+            text = self.render(messages, options, generation)
+        raw = select(text)
+        if is_safe:
             return raw
         masked = select(self._render_masked(messages, options, generation))
         # A template may treat masked content differently, so a harmless chat stays unmasked.
@@ -89,15 +99,9 @@ class ChatTemplate:
             name: mask(value) if name == "documents" else value
             for name, value in options.variables.items()
         }
-        masked = [m if m["role"] in _TRUSTED_ROLES else self._mask_message(m) for m in messages]
+        masked = [m if m["role"] in _TRUSTED_ROLES else mask(m) for m in messages]
         options = Options(mask(options.tools), variables, options.now)
         return self.jinja.render(masked, options, generation)
-
-    def _mask_message(self, message: Message) -> Message:
-        # Most messages are a user's text and nothing else, which is quicker to mask alone.
-        if len(message) == 2 and message["role"] == "user" and "content" in message:
-            return {**message, "content": self.controls.mask(message["content"])}
-        return self.controls.mask(message)
 
 
 def _untrusted_text(messages: Sequence[Message], options: Options) -> str:

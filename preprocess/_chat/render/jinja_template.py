@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from blake3 import blake3
-from jinja2 import meta
+from jinja2 import meta, nodes
 
 from promptwire.inputs import InputError, UnsupportedError
 from promptwire.preprocess._chat.render.independence import renders_messages_independently
@@ -43,13 +43,21 @@ NO_OPTIONS = Options()
 
 
 class JinjaTemplate:
-    """A compiled template, with no guard. Messages must have been through `MessageAdapter`."""
+    """A compiled template, with no guard. Messages must have been through `MessageAdapter`.
 
-    def __init__(self, source: str, special_tokens: Mapping[str, object]) -> None:
+    `syntax` is compiled in place of the source, if it is given.
+    """
+
+    def __init__(
+        self,
+        source: str,
+        special_tokens: Mapping[str, object],
+        syntax: nodes.Template | None = None,
+    ) -> None:
         self.source = source
-        self._special_tokens = dict(special_tokens)
+        self.special_tokens = dict(special_tokens)
         try:
-            self._syntax = environment().parse(source)
+            self._syntax = syntax or self.parse()
             self._compiled = compile_with_limits(self._syntax)
         except UnsupportedError:
             raise
@@ -69,8 +77,11 @@ class JinjaTemplate:
     @cached_property
     def has_independent_messages(self) -> bool:
         """Whether the middle of a chat can be left out without changing the text of the rest."""
-        # Compiling has changed the other syntax tree.
-        return renders_messages_independently(environment().parse(self.source))
+        return renders_messages_independently(self.parse())
+
+    def parse(self) -> nodes.Template:
+        """A new syntax tree of the source. Compiling changes a tree, so none is shared."""
+        return environment().parse(self.source)
 
     def render(
         self, messages: Sequence[Message], options: Options, generation: bool = False
@@ -82,7 +93,7 @@ class JinjaTemplate:
             RenderLimitError: The template loops or prints without end.
         """
         context = {
-            **self._special_tokens,
+            **self.special_tokens,
             "documents": None,
             "tools": options.tools and plain_template_data(options.tools),
             "add_generation_prompt": generation,

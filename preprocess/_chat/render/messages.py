@@ -4,7 +4,6 @@ import json
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from operator import methodcaller
 from typing import TypeAlias, TypeVar, cast
 
 from promptwire.inputs import InputError
@@ -13,7 +12,6 @@ from promptwire.inputs._json import parse
 
 Message: TypeAlias = CheckedMessage
 _Message = TypeVar("_Message", bound=Mapping[str, object])
-_GET_CONTENT = methodcaller("get", "content")
 
 SENTINEL = f"pw{secrets.token_hex(8)}x"
 """Random text that no real chat contains. Put in a message, it shows where that is rendered."""
@@ -28,11 +26,7 @@ def after_sentinel(text: str | None) -> str | None:
 
 def parts_by_index(messages: Sequence[Message]) -> dict[int, list[dict[str, object]]]:
     """The parts of each message whose content is a list."""
-    contents = list(map(_GET_CONTENT, messages))
-    # Most chats have none, and this test has no loop in Python.
-    if list not in map(type, contents):
-        return {}
-    return {i: content for i, content in enumerate(contents) if type(content) is list}
+    return {i: parts for i, m in enumerate(messages) if type(parts := m.get("content")) is list}
 
 
 def text_part(text: str) -> dict[str, object]:
