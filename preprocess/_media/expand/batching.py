@@ -19,6 +19,9 @@ from promptwire.preprocess._media.cache import ByteCache
 from promptwire.preprocess._media.expand.items import Item, byte_size, check_bytes
 from promptwire.preprocess._media.processor import ItemProcessor
 
+# From this size on NumPy asks Linux for huge pages, so its copy is much faster than torch's.
+_HUGE_PAGES_FROM = 2**22
+
 
 class _Rule(NamedTuple):
     """How a processor batches one of its tensors."""
@@ -40,7 +43,7 @@ class Batcher:
     ) -> Mapping[str, object]:
         """New tensors for a prompt's items of one modality. `parts` has each item's own."""
         if len(parts) == 1:
-            return dict(copy_tree(parts[0], path))
+            return {name: _copy(value, path) for name, value in parts[0].items()}
         rules = self._rules(items[0])
         if any(rule.pads for rule in rules.values()):
             check_bytes(len(parts) * max(map(byte_size, parts)), f"{path} padded", self._limits)
@@ -78,6 +81,13 @@ class Batcher:
             else:
                 return {}
         return rules
+
+
+def _copy(value: object, path: str) -> object:
+    if isinstance(value, torch.Tensor) and value.is_cpu and value.nbytes >= _HUGE_PAGES_FROM:
+        data = value.contiguous().view(torch.uint8).numpy().copy()
+        return torch.from_numpy(data).view(value.dtype)
+    return copy_tree(value, path)
 
 
 def _join(values: Sequence[object], axis: int, pads: bool) -> torch.Tensor | None:
