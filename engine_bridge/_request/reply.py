@@ -1,5 +1,6 @@
 """Turns one sequence's engine outputs into deltas."""
 
+from collections import deque
 from collections.abc import Sequence
 from typing import TypedDict
 
@@ -38,8 +39,8 @@ class ReplyReader:
         self._count = 0
         self._prompt_fields: _PromptFields = {}
         self._ids: list[int] = []
-        self._logprobs: list[float] = []
-        self._top_logprobs: list[dict[int, float]] = []
+        self._logprobs: deque[float] = deque()
+        self._top_logprobs: deque[dict[int, float]] = deque()
         self._versions: list[str | None] = []
         prompt = ids_of(decoder_side(request.inputs))
         self._text = ReplyText(tokenizer, prompt, plan.params, plan.special_stops)
@@ -54,6 +55,8 @@ class ReplyReader:
         ids = output.token_ids
         if self._wanted_logprobs is not None:
             self._check_logprobs(output)
+            self._logprobs += output.logprobs or ()
+            self._top_logprobs += output.top_logprobs or ()
         if output.cached_tokens is not None:
             self._prompt_fields["cached_tokens"] = output.cached_tokens
         if output.prompt_logprobs is not None:
@@ -69,9 +72,6 @@ class ReplyReader:
         if self.request.streaming:
             return self._read_each_id(output)
         self._ids += ids
-        if self._wanted_logprobs is not None:
-            self._logprobs += output.logprobs or ()
-            self._top_logprobs += output.top_logprobs or ()
         self._count += len(ids)
         goes_on = self._count < self.request.max_tokens and self._stop_ids.isdisjoint(ids)
         return (
@@ -82,29 +82,30 @@ class ReplyReader:
 
     def finish(self, reason: FinishReason) -> Delta:
         """A last delta that has no id, with the text that was held back."""
-        text, stop = self._text.add(None, may_stop=self._may_stop(), at_end=True)
-        return self._delta(text, [], [], [], "stop" if stop else reason, stop)
+        text, stop = self._text.end(None, self._count > self._params.min_tokens)
+        return self._delta(text, [], "stop" if stop else reason, stop)
 
     def _read_each_id(self, output: EngineOutput) -> list[Delta]:
-        deltas, ids = [], output.token_ids
-        logprobs, top_logprobs = output.logprobs or (), output.top_logprobs or ()
-        for i, token in enumerate(ids):
-            self._count += 1
-            finish = self._finish_reason(token, output.finish_reason if i == len(ids) - 1 else None)
-            shown = token if finish != "stop" or self._shows(token) else None
-            text, stop = self._text.add(shown, may_stop=self._may_stop(), at_end=bool(finish))
-            reason: str | int | None = stop
+        deltas: list[Delta] = []
+        engines = output.finish_reason
+        last = self._count + len(output.token_ids) if engines else None
+        for token in output.token_ids:
+            count = self._count = self._count + 1
+            if token in self._stop_ids or count == last or count >= self.request.max_tokens:
+                return [*deltas, self._read_last_id(token, engines if count == last else None)]
+            text, stop = self._text.add(token, count > self._params.min_tokens)
             if stop is not None:
-                self.ended_by_stop_string, finish = finish is None, "stop"
-            elif finish and token in self._params.stop_token_ids:
-                reason = token
-            span = slice(i, i + 1)
-            deltas.append(
-                self._delta(text, [token], logprobs[span], top_logprobs[span], finish, reason)
-            )
-            if finish:
-                return deltas
-        return [self.finish(output.finish_reason)] if output.finish_reason else deltas
+                self.ended_by_stop_string = True
+                return [*deltas, self._delta(text, [token], "stop", stop)]
+            deltas.append(self._delta(text, [token]))
+        return [self.finish(engines)] if engines else deltas
+
+    def _read_last_id(self, token: int, engines: FinishReason | None) -> Delta:
+        shown = token if self._shows(token) else None
+        text, stop = self._text.end(shown, self._count > self._params.min_tokens)
+        if stop is not None:
+            return self._delta(text, [token], "stop", stop)
+        return self._last_delta(text, [token], engines)
 
     def _read_all_ids(self, engines: FinishReason | None) -> Delta:
         ids = self._ids
@@ -115,24 +116,18 @@ class ReplyReader:
         del ids[count:]
         if not ids:
             return self.finish(finish or "length")
-        last, detokenizer = ids[-1], self._text.detokenizer
-        text = detokenizer.add_all(ids if self._shows(last) else ids[:-1]) + detokenizer.flush()
-        reason = last if last in self._params.stop_token_ids else None
-        finish = self._finish_reason(last, finish)
-        return self._delta(
-            text, ids, self._logprobs[:count], self._top_logprobs[:count], finish, reason
-        )
+        detokenizer = self._text.detokenizer
+        text = detokenizer.add_all(ids if self._shows(ids[-1]) else ids[:-1]) + detokenizer.flush()
+        return self._last_delta(text, ids, finish)
 
-    def _finish_reason(self, token: int, engines: FinishReason | None) -> FinishReason | None:
-        if token in self._stop_ids:
-            return "stop"
-        return engines or ("length" if self._count >= self.request.max_tokens else None)
+    def _last_delta(self, text: str, ids: list[int], engines: FinishReason | None) -> Delta:
+        """The delta of a reply that a stop id, its length or the engine has ended."""
+        finish = "stop" if ids[-1] in self._stop_ids else engines or "length"
+        reason = ids[-1] if ids[-1] in self._params.stop_token_ids else None
+        return self._delta(text, ids, finish, reason)
 
     def _shows(self, token: int) -> bool:
         return token not in self._stop_ids or self._params.include_stop_str_in_output
-
-    def _may_stop(self) -> bool:
-        return self._count > self._params.min_tokens
 
     def _check_logprobs(self, output: EngineOutput) -> None:
         for name in ("logprobs", "top_logprobs") if self._wanted_logprobs else ("logprobs",):
@@ -143,18 +138,17 @@ class ReplyReader:
         self,
         text: str,
         ids: list[int],
-        logprobs: Sequence[float],
-        top_logprobs: Sequence[dict[int, float]],
-        finish: FinishReason | None,
-        stop_reason: str | int | None,
+        finish: FinishReason | None = None,
+        stop_reason: str | int | None = None,
     ) -> Delta:
         fields = self._blank_fields.copy()
         fields["text"], fields["token_ids"] = text, ids
         if finish is not None:
             fields.update(finish_reason=finish, stop_reason=stop_reason)
         if self._wanted_logprobs is not None:
-            top = list(top_logprobs) if self._wanted_logprobs else None
-            fields.update(logprobs=list(logprobs), top_logprobs=top)
+            fields["logprobs"] = [self._logprobs.popleft() for _ in ids]
+            if self._wanted_logprobs:
+                fields["top_logprobs"] = [self._top_logprobs.popleft() for _ in ids]
         if self._versions and any(versions := self._versions[self._count - len(ids) : self._count]):
             fields["policy_versions"] = versions + [None] * (len(ids) - len(versions))
         if self._prompt_fields:

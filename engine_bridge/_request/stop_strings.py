@@ -9,6 +9,7 @@ class StopStrings:
     def __init__(self, stops: Sequence[str], *, keep_stop: bool) -> None:
         self.held = ""
         self._matchers = [_Matcher(stop) for stop in stops]
+        self._first_characters = frozenset(stop[0] for stop in stops)
         self._keep_stop = keep_stop
         self._shown = 0  # This much of `held` was part of an earlier reply's text.
 
@@ -16,6 +17,10 @@ class StopStrings:
         """Let a stop string begin in text that the caller already has."""
         self.add(text, may_stop=False)
         self._shown = len(self.held)
+
+    def ignores(self, new: str) -> bool:
+        """Whether the text can neither start nor continue a stop string, as is usual."""
+        return not self.held and self._first_characters.isdisjoint(new)
 
     def add(self, new: str, *, may_stop: bool) -> tuple[str, str | None]:
         """The text that is now safe to show, and the stop string if one has just been completed."""
@@ -25,8 +30,6 @@ class StopStrings:
                 if (end := matcher.feed(new)) and may_stop:
                     found.append((end - len(matcher.stop), end, matcher.stop))
                 longest = max(longest, matcher.matched)
-        if not (found or longest or self.held):
-            return new, None
         text = self.held + new
         if not found:
             return self._release(text, len(text) - longest), None

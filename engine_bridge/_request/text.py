@@ -52,14 +52,22 @@ class ReplyText:
         self._special = special
         self._keep_stop = params.include_stop_str_in_output
 
-    def add(self, token: int | None, *, may_stop: bool, at_end: bool) -> tuple[str, str | None]:
+    def add(self, token: int, may_stop: bool) -> tuple[str, str | None]:
         """The text that can be shown after this id, and the stop string that it completed."""
-        text = "" if token is None else self.detokenizer.add(token)
-        special = self._special
-        if at_end:
-            text += self.detokenizer.flush()
-        if not special.spellings:
+        text = self.detokenizer.add(token)
+        if token not in self._special.stand_ins and self.stops.ignores(text):
             return text, None
+        return self._cut(text, token, may_stop, at_end=False)
+
+    def end(self, token: int | None, may_stop: bool) -> tuple[str, str | None]:
+        """Like `add`, for the last id or for none, and with all the text that was held back."""
+        text = "" if token is None else self.detokenizer.add(token)
+        return self._cut(text + self.detokenizer.flush(), token, may_stop, at_end=True)
+
+    def _cut(
+        self, text: str, token: int | None, may_stop: bool, *, at_end: bool
+    ) -> tuple[str, str | None]:
+        special = self._special
         if token in special.stand_ins:
             text += special.stand_ins[token]
         text, found = self.stops.add(text, may_stop=may_stop)
