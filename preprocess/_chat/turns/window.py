@@ -48,6 +48,8 @@ def advance(
         return window
     early = (*window.early, *history[window.start : cuts[0]])
     block, recent = history[cuts[0] : cuts[-1]], history[cuts[-1] :]
+    if early and template.jinja.has_independent_messages:
+        return Window(early, cuts[-1])
     if all(map(_is_ordinary, block)):
         expected = _probe_texts(template, [*early, *block, *recent], options)
         if expected[0] and expected == _probe_texts(template, [*early, *recent], options):

@@ -1,7 +1,7 @@
 """Each fast path against the plain one."""
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from promptwire import InputError
@@ -51,6 +51,7 @@ def test_a_grown_chat_has_only_its_new_text_tokenized_and_only_under_the_same_sa
 @given(
     turns=st.lists(st.tuples(st.sampled_from(["user", "system"]), TEXTS, st.booleans()), max_size=6)
 )
+@example(turns=[("user", f"turn {i}", i % 5 != 4) for i in range(40)])
 def test_leaving_out_the_middle_of_a_chat_changes_no_appended_id(model_with, name, turns):
     chat = pipeline_of(model_with(name)).chat
     template = chat._templates.get(has_tools=False).jinja
