@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, TopPLogitsWarper
 
 from promptwire import EngineError, InputError, SamplingParams
 from promptwire.testing.conformance import save_lora_adapter
+from support.forward_pass import logits_of, reply_logprobs
 from support.real_vllm import open_requests, save_tiny_vllm_llama, vllm_bridge
 
 pytestmark = pytest.mark.engines
@@ -47,16 +48,8 @@ def train(model, only=""):
     return changed
 
 
-def logits_of(model, prompt, reply):
-    return model(torch.tensor([prompt + reply]), logits_to_keep=len(reply) + 1).logits[0, :-1]
-
-
-def logprobs_of(model, prompt, reply):
-    return logits_of(model, prompt, reply).log_softmax(-1)[range(len(reply)), reply].tolist()
-
-
 def assert_is_from(model, result):
-    expected = logprobs_of(model, result.prompt_token_ids, result.token_ids)
+    expected = reply_logprobs(model, result.prompt_token_ids, result.token_ids)
     assert result.logprobs == pytest.approx(expected, abs=1e-3)
 
 
@@ -72,7 +65,7 @@ def test_importance_ratios_are_one_with_a_temperature_and_top_p(bridge, model):
 
 def test_prompt_logprobs_and_likelihoods_stay_raw(bridge, model):
     params = SHORT.replace(temperature=0.5, top_k=2, prompt_logprobs=0)
-    expected = logprobs_of(model, PROMPT[:1], PROMPT[1:])
+    expected = reply_logprobs(model, PROMPT[:1], PROMPT[1:])
     assert bridge.complete(PROMPT, params).prompt_logprobs[1:] == pytest.approx(expected, abs=1e-3)
     (likelihood,) = bridge.loglikelihood(PROMPT[:-2], [PROMPT[-2:]])
     assert likelihood.logprob == pytest.approx(sum(expected[-2:]), abs=1e-3)
@@ -125,7 +118,7 @@ def test_running_requests_go_on_and_each_id_has_the_version_that_sampled_it(brid
     replies.append((PROMPT, *([x for d in deltas for x in getattr(d, name)] for name in fields)))
     for prompt, ids, logprobs, versions in replies:
         assert (len(ids), versions[0], versions[-1]) == (300, "old", "new")
-        by_version = {name: logprobs_of(each, prompt, ids) for name, each in models.items()}
+        by_version = {name: reply_logprobs(each, prompt, ids) for name, each in models.items()}
         expected = [by_version[version][i] for i, version in enumerate(versions)]
         assert logprobs == pytest.approx(expected, abs=2e-3)
 

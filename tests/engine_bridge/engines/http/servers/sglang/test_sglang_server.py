@@ -1,7 +1,6 @@
 """The real SGLang server with a tiny model, and transformers as the reference. It starts once."""
 
 import asyncio
-import copy
 import math
 import sys
 from collections import Counter
@@ -23,6 +22,7 @@ from promptwire import (
 from promptwire.engine_bridge._engines.http.servers.sglang.requests import sampling_fields
 from promptwire.engine_bridge._engines.http.servers.sglang.server import SGLANG_SERVER
 from promptwire.testing.conformance import EngineConformance
+from support.forward_pass import logits_of, logprobs_at, reply_logprobs, with_other_weights
 from support.models import GPT2
 
 pytestmark = pytest.mark.engines
@@ -96,16 +96,8 @@ def old(tiny_model):
     return AutoModelForCausalLM.from_pretrained(tiny_model).requires_grad_(False)
 
 
-def logits_of(model, prompt, reply):
-    return model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
-
-
-def logprobs_at(logits, ids):
-    return logits.log_softmax(-1)[range(len(ids)), ids].tolist()
-
-
 def assert_raw(logprobs, model, prompt, reply):
-    assert logprobs == pytest.approx(logprobs_at(logits_of(model, prompt, reply), reply), abs=1e-3)
+    assert logprobs == pytest.approx(reply_logprobs(model, prompt, reply), abs=1e-3)
 
 
 class TestConformance(EngineConformance):
@@ -188,7 +180,7 @@ def test_likelihoods_are_those_of_transformers(bridge, old):
     best = bridge.complete(PROMPT, GREEDY.replace(max_tokens=2)).token_ids
     continuations = [best, [5], [best[0], 6, 7]]
     scored = bridge.loglikelihood(PROMPT, continuations)
-    expected = [sum(logprobs_at(logits_of(old, PROMPT, ids), ids)) for ids in continuations]
+    expected = [sum(reply_logprobs(old, PROMPT, ids)) for ids in continuations]
     assert [one.logprob for one in scored] == pytest.approx(expected, abs=3e-3)
     assert [one.is_greedy for one in scored] == [True, False, False]
 
@@ -241,17 +233,14 @@ def test_an_agent_is_recorded_behind_our_openai_routes(bridge, old):
         (trajectory,) = ours.trajectories()
     (example,) = trajectory.training_examples()
     ids, sampled = example.token_ids, torch.tensor(example.loss_mask[1:])
-    expected = torch.tensor(logprobs_at(logits_of(old, ids[:1], ids[1:]), ids[1:])) * sampled
+    expected = torch.tensor(reply_logprobs(old, ids[:1], ids[1:])) * sampled
     assert sampled.sum() == sum(replies) == 8
     assert example.logprobs[1:] == pytest.approx(expected.tolist(), abs=1e-3)
 
 
 @pytest.fixture(scope="module")
 def new(old):
-    model, random = copy.deepcopy(old), torch.Generator().manual_seed(1)
-    for weight in model.parameters():
-        weight += 0.2 * torch.randn(weight.shape, generator=random)
-    return model
+    return with_other_weights(old)
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,6 @@
 """The real vLLM server as a trainer runs it: in dev mode, with processed logprobs."""
 
 import asyncio
-import copy
 import math
 import shutil
 
@@ -18,6 +17,7 @@ from promptwire import (
     SamplingParams,
     UnsupportedError,
 )
+from support.forward_pass import logits_of, reply_logprobs, with_other_weights
 
 pytestmark = pytest.mark.engines
 
@@ -46,10 +46,7 @@ def old(tiny_model):
 
 @pytest.fixture(scope="module")
 def new(old):
-    model, random = copy.deepcopy(old), torch.Generator().manual_seed(1)
-    for weight in model.parameters():
-        weight += 0.2 * torch.randn(weight.shape, generator=random)
-    return model
+    return with_other_weights(old)
 
 
 @pytest.fixture
@@ -65,16 +62,8 @@ def bridge(server, pre, tiny_model):
         yield bridge
 
 
-def logits_of(model, prompt, reply):
-    return model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
-
-
-def greedy_logprobs(model, prompt, reply):
-    return logits_of(model, prompt, reply).log_softmax(-1)[range(len(reply)), reply].tolist()
-
-
 def assert_replies_as(model, result):
-    expected = greedy_logprobs(model, PROMPT, result.token_ids)
+    expected = reply_logprobs(model, PROMPT, result.token_ids)
     assert result.logprobs == pytest.approx(expected, abs=1e-3)
 
 
@@ -92,7 +81,7 @@ def test_a_filtered_id_has_no_probability_and_prompt_logprobs_stay_raw(bridge, o
     params = GREEDY.replace(temperature=0.5, top_k=1, logprobs=2, prompt_logprobs=0)
     result = bridge.complete(PROMPT, params)
     assert list(result.top_logprobs[0].values()) == [0, -math.inf]
-    expected = greedy_logprobs(old, PROMPT[:1], PROMPT[1:])
+    expected = reply_logprobs(old, PROMPT[:1], PROMPT[1:])
     assert result.prompt_logprobs[1:] == pytest.approx(expected, abs=1e-3)
     (scored,) = bridge.loglikelihood(PROMPT[:-3], [PROMPT[-3:]])
     assert scored.logprob == pytest.approx(sum(expected[-3:]), abs=3e-3)
@@ -136,8 +125,8 @@ async def test_running_turns_go_on_and_each_id_has_the_version_that_sampled_it(
             versions = session.policy_versions[-600:]
             change = versions.index("new")
             assert change > 0 and versions == [None] * change + ["new"] * (600 - change)
-            expected = greedy_logprobs(old, PROMPT[i:], ids[:change])
-            expected += greedy_logprobs(new, PROMPT[i:] + ids[:change], ids[change:])
+            expected = reply_logprobs(old, PROMPT[i:], ids[:change])
+            expected += reply_logprobs(new, PROMPT[i:] + ids[:change], ids[change:])
             logprobs = [value for delta in deltas for value in delta.logprobs]
             assert logprobs == pytest.approx(expected, abs=1e-3)
 
