@@ -14,7 +14,7 @@ from PIL import Image, PngImagePlugin
 from promptwire import ContextLengthError, InputError
 from promptwire.inputs._checks.prompts import checked_prompt
 from promptwire.preprocess import pipeline_of
-from promptwire.preprocess._media.expand import items
+from promptwire.preprocess._media.expand import batching, items
 from promptwire.preprocess._media.processor import ItemProcessor
 from promptwire.preprocess._prepare.context import Context, extend
 from support.media import noise_image
@@ -151,6 +151,16 @@ def test_changing_a_returned_tensor_reaches_neither_the_cache_nor_another_result
     for tensors in (first, second):
         poison(tensors["pixel_values"])
     assert_same_tensors(third, expected)
+    assert_same_tensors(pre.preprocess(image_prompt(A))["mm_kwargs"], expected)
+
+
+def test_a_large_returned_tensor_is_a_copy_too(monkeypatch):
+    expected = fresh().preprocess(image_prompt(A))["mm_kwargs"]
+    monkeypatch.setattr(batching, "_HUGE_PAGES_FROM", expected["pixel_values"].nbytes)
+    pre = fresh()
+    first, second = (pre.preprocess(image_prompt(A))["mm_kwargs"] for _ in range(2))
+    first["pixel_values"].zero_().share_memory_()
+    assert_same_tensors(second, expected)
     assert_same_tensors(pre.preprocess(image_prompt(A))["mm_kwargs"], expected)
 
 
