@@ -1,4 +1,3 @@
-import gc
 import os
 
 import pytest
@@ -11,16 +10,6 @@ _shared = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
 settings.register_profile("quick", max_examples=60, derandomize=True, **_shared)
 settings.register_profile("long", max_examples=3000, derandomize=False, **_shared)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
-
-
-@pytest.fixture(scope="module", autouse=True)
-def short_garbage_collections():
-    """Keep what earlier modules loaded out of later collections.
-
-    A collection of all that stops the process for about a second, which some timeouts are under.
-    """
-    gc.collect()
-    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ def model_with(tmp_path_factory):
     """A preprocessor for one of trl's templates, by name, or for a template's source."""
     templates = trl_templates()
 
-    @functools.cache
+    @functools.lru_cache(maxsize=12)  # Each tokenizer has about 40 MB of caches.
     def build(template, special=True):
         tokenizer = byte_tokenizer(templates.get(template, template), special=special)
         return preprocessor_for(tokenizer, tmp_path_factory.mktemp("model"))

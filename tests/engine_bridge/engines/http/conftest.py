@@ -1,4 +1,5 @@
 import functools
+import gc
 from contextlib import AsyncExitStack
 
 import pytest
@@ -10,6 +11,14 @@ from support.mock_server import MockServer
 @pytest.fixture(autouse=True)
 def no_key_from_outside(monkeypatch):
     monkeypatch.delenv("PROMPTWIRE_API_KEY", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def short_garbage_collections():
+    """A collection of all that earlier tests have loaded can outlast a timeout in these tests."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ def model_of(tmp_path_factory):
     """A model for one of trl's templates or of our own, by name, or for a template's source."""
     templates = trl_templates() | OWN_TEMPLATES
 
-    @functools.cache
+    @functools.lru_cache(maxsize=12)  # Each tokenizer has about 40 MB of caches.
     def build(template, special=True, **variables):
         folder = tmp_path_factory.mktemp("model")
         return Model(
