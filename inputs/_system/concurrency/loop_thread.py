@@ -1,6 +1,7 @@
 """An event loop on a thread of its own, for blocking callers, also inside a notebook's loop."""
 
 import asyncio
+import os
 import queue
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
@@ -51,6 +52,7 @@ class LoopThread:
         self._loop = asyncio.new_event_loop()
         self._stopping = asyncio.Event()
         self._closed = False
+        self._pid = os.getpid()
         # Held from the check that the loop is open until the work is on it. A generator that the
         # garbage collector closes in between takes it again, on the same thread.
         self._lock = threading.RLock()
@@ -109,8 +111,7 @@ class LoopThread:
             try:
                 await last()
             finally:
-                with self._lock:
-                    self._closed = True
+                self._refuse_work()
                 # After this task has ended, so that its caller gets its outcome.
                 self._loop.call_soon(self._stopping.set)
 
@@ -125,13 +126,24 @@ class LoopThread:
             self.run(coroutine)
 
     def _submit(self, job: _Job[_T]) -> None:
+        # A forked process has no loop thread, and may have a lock that nobody will release.
+        # `Thread.is_alive` is not asked: before Python 3.13, Ctrl-C in it marks the thread ended.
+        if os.getpid() == self._pid:
+            with self._lock:
+                if not self._closed:
+                    self._loop.call_soon_threadsafe(job.start)
+                    return
+        job.cancel()
+        raise EngineError(CLOSED)
+
+    def _refuse_work(self) -> None:
         with self._lock:
-            if self._closed or not self._thread.is_alive():
-                job.cancel()
-                raise EngineError(CLOSED)
-            self._loop.call_soon_threadsafe(job.start)
+            self._closed = True
 
     def _serve(self) -> None:
         # On leaving, the runner cancels what still runs, so that no caller waits for ever.
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self._stopping.wait())
+            try:
+                runner.run(self._stopping.wait())
+            finally:
+                self._refuse_work()
