@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from promptwire.engine_bridge._engines.transformers.model import is_out_of_memory
+from promptwire.engine_bridge._engines.transformers.sampling.draws import choose
 from promptwire.engine_bridge._engines.transformers.sampling.filters import apply_filters
 from promptwire.engine_bridge._engines.transformers.sampling.sequence import Sequence
 from promptwire.engine_bridge._engines.transformers.sampling.tokens import Token
@@ -27,7 +28,7 @@ def sample(sequences: list[Sequence], logits: Tensor) -> None:
         logprobs = (scores if processed else logits).log_softmax(-1)
         tops = [logprobs[row].topk(min(k, logits.shape[1])) for row, k in enumerate(wanted) if k]
     # Drawn last, so that a step that runs out of memory leaves the random state as it was.
-    tokens = _choose(sequences, scores)
+    tokens = choose(sequences, scores)
     chosen = tokens if logprobs is None else logprobs.gather(1, tokens[:, None])[:, 0]
     tokens = _mark_failures(sequences, tokens, logits, scores)
 
@@ -64,20 +65,6 @@ def _for_each_row(
             if is_out_of_memory(error):
                 raise
             sequence.fail(error)
-
-
-def _choose(sequences: list[Sequence], scores: Tensor) -> Tensor:
-    """The same draw as torch.multinomial, without its assertion, which can disable a GPU."""
-    drawing = [(row, sequence) for row, sequence in enumerate(sequences) if sequence.draws]
-    if not drawing:
-        return scores.argmax(-1)
-    weights = scores.softmax(-1)
-    if greedy := [row for row, sequence in enumerate(sequences) if not sequence.draws]:
-        weights[greedy] = scores[greedy]  # Softmax may round two close scores to one probability.
-    noise = torch.ones_like(weights)
-    for row, sequence in drawing:
-        noise[row].exponential_(generator=sequence.generator)
-    return weights.div_(noise.clamp_(min=torch.finfo(noise.dtype).tiny)).argmax(-1)
 
 
 def _mark_failures(
