@@ -1,7 +1,6 @@
 """Replies without a seed follow the model's distribution. Those with one equal `generate`."""
 
 import asyncio
-import copy
 import math
 from collections import Counter
 
@@ -10,7 +9,7 @@ import torch
 
 from promptwire import EngineError, SamplingParams
 from promptwire.engine_bridge._engines.transformers.sampling.draws import _draw
-from support.architectures import generated, greedy, logprobs_of, open_bridge, random_ids
+from support.architectures import build, generated, greedy, logprobs_of, open_bridge, random_ids
 
 PROMPT = random_ids(9)
 
@@ -55,8 +54,8 @@ async def test_rows_without_a_seed_change_no_other_row(bridge, llama):
     assert first.token_ids != last.token_ids
 
 
-async def test_a_row_of_nans_without_a_seed_fails_alone(llama):
-    model = copy.deepcopy(llama)
+async def test_a_row_of_nans_without_a_seed_fails_alone():
+    model = build("llama")
     model.get_input_embeddings().register_forward_hook(
         lambda _, args, output: output.masked_fill(args[0][..., None] == 99, torch.nan)
     )
